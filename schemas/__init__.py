@@ -1,0 +1,1 @@
+"""The event, its wire formats and payload schemas."""
