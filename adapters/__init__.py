@@ -1,0 +1,34 @@
+"""Adapters send events and report one outcome for each. Subclass `Adapter` to write your own."""
+
+from outbox.adapters.outcomes import (
+    Acknowledged,
+    Failure,
+    NotSent,
+    Outcome,
+    Rejected,
+    Response,
+    Retry,
+    Unavailable,
+    Unknown,
+)
+from outbox.adapters.protocol import Adapter, BatchAdapter, Destination, Finding
+from outbox.adapters.settings import DestinationSettings
+from outbox.schemas.message import Message
+
+__all__ = [
+    "Acknowledged",
+    "Adapter",
+    "BatchAdapter",
+    "Destination",
+    "DestinationSettings",
+    "Failure",
+    "Finding",
+    "Message",
+    "NotSent",
+    "Outcome",
+    "Rejected",
+    "Response",
+    "Retry",
+    "Unavailable",
+    "Unknown",
+]

@@ -1,0 +1,3 @@
+from outbox.relay.cli import main
+
+main()

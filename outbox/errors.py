@@ -1,0 +1,26 @@
+"""The errors that this package raises on purpose. Each message gives the cause and the remedy."""
+
+__all__ = ["ConfigError", "NotMigratedError", "OutboxError"]
+
+
+class OutboxError(Exception):
+    """The base of every error raised here."""
+
+
+class ConfigError(OutboxError):
+    """A setting or an argument is wrong. Commands exit with status 2."""
+
+
+class NotMigratedError(OutboxError):
+    """The tables are missing, or older than this version needs."""
+
+    def __init__(self, schema: str) -> None:
+        super().__init__(schema)
+        self.schema = schema
+
+    def __str__(self) -> str:
+        option = "" if self.schema == "outbox" else f" --schema {self.schema}"
+        return (
+            f"The outbox tables in schema {self.schema!r} are missing or out of date. "
+            f"Run `outbox migrate{option}`."
+        )
