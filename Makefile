@@ -1,0 +1,42 @@
+# Each target installs what it needs, and starts and stops its own servers.
+PYTHON ?= python3
+WORKERS ?= 3
+BIN := .venv/bin
+NEED := sh tests/rig/install.sh
+
+.PHONY: demo test lint soak bench servers
+
+demo: .venv/.product
+	@$(NEED) postgres
+	$(BIN)/outbox demo $(ARGS)
+
+test: servers
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: servers
+	$(BIN)/python -m tests.faults $(ARGS) $(SEEDS)
+
+bench: servers
+	$(BIN)/python -m tests.bench $(ARGS)
+
+servers: .venv/.dev
+	@$(NEED) postgres pgbouncer java maven openssl git
+	$(BIN)/python -m tests.rig.kafka
+
+$(BIN)/pip:
+	@PYTHON=$(PYTHON) $(NEED) venv
+	$(PYTHON) -m venv .venv
+
+.venv/.product: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ .venv/.product

@@ -1,0 +1,1 @@
+"""`outbox demo`: the whole path on throwaway servers."""
