@@ -1,13 +1,16 @@
 """The `outbox` command. Command modules import heavy libraries only when they run."""
 
-import sys
-
 import typer
 
-from outbox.errors import ConfigError, OutboxError
 from outbox.relay.cli import relay
+from outbox.relay.cli.failures import one_line_errors
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 
 @app.callback()
@@ -19,8 +22,5 @@ app.command()(relay.relay)
 
 
 def main() -> None:
-    try:
+    with one_line_errors():
         app(prog_name="outbox")
-    except OutboxError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ConfigError) else 1)
