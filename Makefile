@@ -4,14 +4,20 @@ WORKERS ?= 3
 BIN := .venv/bin
 NEED := sh tests/rig/install.sh
 
-.PHONY: demo test lint soak bench servers
+.PHONY: demo test lint soak bench servers test-kubernetes
 
 demo: .venv/.product
 	@$(NEED) postgres
 	$(BIN)/outbox demo $(ARGS)
 
 test: servers
+	$(BIN)/python -m tests.rig.tools helm promtool
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+
+# Needs micromamba on x86, or kube-apiserver and etcd on PATH.
+test-kubernetes: .venv/.dev
+	@$(NEED) openssl
+	$(BIN)/pytest tests/deploy/api_server.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

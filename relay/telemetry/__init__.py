@@ -1,0 +1,1 @@
+"""Logs, probes, metrics and traces of a running relay. See docs/telemetry.md."""
