@@ -1,0 +1,45 @@
+"""A transactional outbox for PostgreSQL: `outbox.emit(tx, topic, payload)` in your transaction."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from outbox.errors import InvalidEventError, NotMigratedError, OutboxError, TransactionError
+
+__all__ = [
+    "Event",
+    "InvalidEventError",
+    "NotMigratedError",
+    "Outbox",
+    "OutboxError",
+    "TransactionError",
+    "aemit",
+    "aemit_many",
+    "emit",
+    "emit_many",
+]
+
+# Every command passes through this module, so the rest is imported on first use.
+_HOMES = {
+    "Event": "outbox.schemas.event",
+    "Outbox": "outbox.writer",
+    "aemit": "outbox.writer",
+    "aemit_many": "outbox.writer",
+    "emit": "outbox.writer",
+    "emit_many": "outbox.writer",
+}
+
+if TYPE_CHECKING:
+    from outbox.schemas.event import Event
+    from outbox.writer import Outbox, aemit, aemit_many, emit, emit_many
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'outbox' has no attribute {name!r}")
+        if name not in _HOMES:
+            return import_module(f"outbox.{name}")
+        value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

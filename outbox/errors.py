@@ -1,6 +1,12 @@
 """The errors that this package raises on purpose. Each message gives the cause and the remedy."""
 
-__all__ = ["ConfigError", "NotMigratedError", "OutboxError"]
+__all__ = [
+    "ConfigError",
+    "InvalidEventError",
+    "NotMigratedError",
+    "OutboxError",
+    "TransactionError",
+]
 
 
 class OutboxError(Exception):
@@ -24,3 +30,11 @@ class NotMigratedError(OutboxError):
             f"The outbox tables in schema {self.schema!r} are missing or out of date. "
             f"Run `outbox migrate{option}`."
         )
+
+
+class InvalidEventError(OutboxError, ValueError):
+    """An event cannot be stored or sent as given. The caller's transaction is still usable."""
+
+
+class TransactionError(OutboxError):
+    """What was passed as `tx` cannot commit a write together with the caller's changes."""
