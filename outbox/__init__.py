@@ -14,8 +14,12 @@ __all__ = [
     "TransactionError",
     "aemit",
     "aemit_many",
+    "aonce",
     "emit",
     "emit_many",
+    "job",
+    "jobs",
+    "once",
 ]
 
 # Every command passes through this module, so the rest is imported on first use.
@@ -26,9 +30,14 @@ _HOMES = {
     "aemit_many": "outbox.writer",
     "emit": "outbox.writer",
     "emit_many": "outbox.writer",
+    "aonce": "outbox.jobs",
+    "job": "outbox.jobs",
+    "once": "outbox.jobs",
 }
 
 if TYPE_CHECKING:
+    from outbox import jobs
+    from outbox.jobs import aonce, job, once
     from outbox.schemas.event import Event
     from outbox.writer import Outbox, aemit, aemit_many, emit, emit_many
 else:

@@ -2,7 +2,7 @@
 
 import typer
 
-from outbox.relay.cli import relay
+from outbox.relay.cli import jobs, relay
 from outbox.relay.cli.failures import one_line_errors
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ def _describe() -> None:
 
 
 app.command()(relay.relay)
+app.add_typer(jobs.app, name="jobs")
 
 
 def main() -> None:
