@@ -2,7 +2,7 @@
 
 import typer
 
-from outbox.relay.cli import jobs, relay
+from outbox.relay.cli import init, jobs, listing, migrate, relay, status, story
 from outbox.relay.cli.failures import one_line_errors
 
 app = typer.Typer(
@@ -18,7 +18,12 @@ def _describe() -> None:
     """A transactional outbox for PostgreSQL."""
 
 
+app.command()(init.init)
+app.command()(migrate.migrate)
 app.command()(relay.relay)
+app.command()(status.status)
+app.command("list")(listing.list_events)
+app.command("show")(story.show_event)
 app.add_typer(jobs.app, name="jobs")
 
 
