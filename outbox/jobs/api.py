@@ -120,18 +120,23 @@ class Job:
             raise ConfigError(
                 f"Job {self.name!r} has no database. Set OUTBOX_DATABASE_URL, or pass `database`."
             )
-        engine, sessions = resolve(database, is_async=self.is_async)
+        engine, sessions = resolve(database, is_async=self.is_async, pooled=True)
         schema = self.schema or schema or os.environ.get("OUTBOX_SCHEMA") or DEFAULT_SCHEMA
         return Ledger(engine, schema, self.name), sessions
 
     def _run(self, database: Database | AsyncDatabase | None, slot: datetime | None) -> Any:
-        ledger, sessions = self.connect(database or self.database, None)
-        slot = self.schedule.choose(slot, now=ledger.now())
-        claim = ledger.acquire(slot_key(slot), self.limits, slot, self.schedule)
-        if isinstance(claim, Completed):
-            return claim.result
-        heartbeat = Heartbeat(ledger, claim, self.limits.timeout)
-        return attempt(ledger, heartbeat, sessions, self.function, zone=self.zone)
+        database = database or self.database
+        ledger, sessions = self.connect(database, None)
+        try:
+            slot = self.schedule.choose(slot, now=ledger.now())
+            claim = ledger.acquire(slot_key(slot), self.limits, slot, self.schedule)
+            if isinstance(claim, Completed):
+                return claim.result
+            heartbeat = Heartbeat(ledger, claim, self.limits.timeout)
+            return attempt(ledger, heartbeat, sessions, self.function, zone=self.zone)
+        finally:
+            if isinstance(database, str | None):
+                ledger.engine.dispose()
 
 
 def job(

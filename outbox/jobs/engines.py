@@ -25,9 +25,16 @@ AsyncDatabase = str | AsyncEngine | async_sessionmaker[Any]
 Sessions = Callable[[], Session | AsyncSession]
 
 
-def resolve(database: Database | AsyncDatabase, *, is_async: bool) -> tuple[Engine, Sessions]:
+def resolve(
+    database: Database | AsyncDatabase, *, is_async: bool, pooled: bool = False
+) -> tuple[Engine, Sessions]:
+    """With `pooled`, a URL gets an engine of its own, which the caller disposes of."""
     if isinstance(database, str):
-        engine = _engine_for(database, is_async)
+        engine = (
+            _create_engine(database, is_async, pool_size=1, max_overflow=-1, pool_pre_ping=True)
+            if pooled
+            else _shared_engine(database, is_async)
+        )
         database = AsyncEngine(engine) if is_async else engine
     if isinstance(database, Engine):
         database = sessionmaker(database, expire_on_commit=False)
@@ -46,14 +53,18 @@ def resolve(database: Database | AsyncDatabase, *, is_async: bool) -> tuple[Engi
 
 
 @lru_cache(maxsize=32)
-def _engine_for(url: str, is_async: bool) -> Engine:
+def _shared_engine(url: str, is_async: bool) -> Engine:
     # Unpooled, so that it can be shared between event loops and across a fork.
+    return _create_engine(url, is_async, poolclass=NullPool)
+
+
+def _create_engine(url: str, is_async: bool, **pool: Any) -> Engine:
     return create_engine(
         "postgresql+psycopg_async://" if is_async else "postgresql+psycopg://",
         connect_args=connection_options(url) | {"autocommit": False},
-        poolclass=NullPool,
         use_native_hstore=False,
         hide_parameters=True,
+        **pool,
     )
 
 

@@ -12,6 +12,7 @@ from outbox.errors import ConfigError
 __all__ = ["Schedule", "slot_key"]
 
 _SECOND = timedelta(seconds=1)
+_DAY = timedelta(days=1)
 _EARLIEST_START = timedelta(seconds=60)
 _NICKNAMES = {
     "@yearly": "0 0 1 1 *",
@@ -26,6 +27,29 @@ _NICKNAMES = {
 
 def slot_key(slot: datetime) -> str:
     return slot.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _next_on_the_clock(expression: str, zone: ZoneInfo, moment: datetime) -> datetime:
+    """Asks CronSim about one UTC offset at a time: it loses slots at a half-hour clock change."""
+
+    def offset(at: datetime) -> timedelta:
+        return at.astimezone(zone).utcoffset() or timedelta()
+
+    while True:
+        current = offset(moment + _SECOND)
+        slot = next(CronSim(expression, moment + current)) - current
+        horizon = min(slot, moment + _DAY)
+        if offset(horizon) != current:
+            # Go to the last second before the change.
+            while (span := (horizon - moment) // _SECOND) > 1:
+                middle = moment + span // 2 * _SECOND
+                moment, horizon = (
+                    (middle, horizon) if offset(middle) == current else (moment, middle)
+                )
+        elif horizon == slot:
+            return slot
+        else:
+            moment = max(horizon, slot - _DAY)
 
 
 @dataclass(frozen=True)
@@ -49,17 +73,18 @@ class Schedule:
             ) from None
 
     def slots_after(self, moment: datetime) -> Iterator[datetime]:
-        moment = moment.astimezone(UTC)
-        # Kubernetes takes `?` for `*`.
-        expression = _NICKNAMES.get(self.cron.strip(), self.cron).replace("?", "*")
-        for local in CronSim(expression, moment.astimezone(ZoneInfo(self.tz))):
-            # Inside a repeated hour, CronSim offers a time from the hour's first pass.
-            if (slot := local.astimezone(UTC)) > moment:
-                yield slot
-                moment = slot
+        while True:
+            yield (moment := self.after(moment))
 
     def after(self, moment: datetime) -> datetime:
-        return next(self.slots_after(moment))
+        moment, zone = moment.astimezone(UTC).replace(microsecond=0), ZoneInfo(self.tz)
+        # Kubernetes takes `?` for `*`.
+        expression = _NICKNAMES.get(self.cron.strip(), self.cron).replace("?", "*")
+        series = CronSim(expression, moment.astimezone(zone))
+        if not series.fixup_tz:
+            return _next_on_the_clock(expression, zone, moment)
+        # A fixed time of day. Inside a repeated hour, CronSim offers one from the first pass.
+        return next(slot for local in series if (slot := local.astimezone(UTC)) > moment)
 
     def latest(self, moment: datetime) -> datetime:
         """The last slot at or before `moment`."""
