@@ -38,7 +38,7 @@ def load_database(
     path: Path | str | None = None, *, database_url: str | None = None, schema: str | None = None
 ) -> tuple[str, str]:
     """The database's URL and the schema. The rest of the file may refer to unset variables."""
-    settings = read_settings(path, database_url, schema, only=("database_url", "schema"))
+    settings, _ = read_settings(path, database_url, schema, only=("database_url", "schema"))
     url, name = settings["database_url"], settings.get("schema", DEFAULT_SCHEMA)
     if not (isinstance(url, str) and isinstance(name, str)):
         raise ConfigError(f"{config_path(path)}: put database_url and schema in quotes.")
@@ -50,9 +50,11 @@ def read_settings(
     path: Path | str | None,
     database_url: str | None,
     schema: str | None,
-    only: Sequence[str] | None = None,
-) -> dict[str, Any]:
-    """The file's settings with variables filled in, overridden by the environment and arguments."""
+    *,
+    only: Sequence[str] = (),
+    without: Sequence[str] = (),
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The file's settings under the environment's and the arguments', and the variables used."""
     overrides = {
         "database_url": database_url or os.environ.get("OUTBOX_DATABASE_URL"),
         "schema": schema or os.environ.get("OUTBOX_SCHEMA"),
@@ -64,14 +66,19 @@ def read_settings(
         # A misspelt `schema` would otherwise send an admin command to the wrong tables.
         for near in get_close_matches(key, written, n=1, cutoff=0.8):
             raise ConfigError(f"{file}: {spell([near])}: unknown key. Did you mean {key}?")
-    wanted = {k: v for k, v in written.items() if k not in given and (not only or k in only)}
+    wanted = {
+        key: value
+        for key, value in written.items()
+        if key in (only or written) and key not in (*given, *without)
+    }
     problems: list[str] = []
-    settings: dict[str, Any] = _expand(wanted, (), problems) | given
+    used: dict[str, str] = {}
+    settings = _expand(wanted, (), problems, used) | given
     if problems:
         raise ConfigError(f"{file}: {' '.join(problems)}")
     if not settings.get("database_url"):
         raise ConfigError(NO_DATABASE)
-    return settings
+    return settings, used
 
 
 def spell(location: Location) -> str:
@@ -117,12 +124,14 @@ def _parse(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def _expand(value: Any, location: Location, problems: list[str]) -> Any:
+def _expand(value: Any, location: Location, problems: list[str], used: dict[str, str]) -> Any:
     """Fills in variables after parsing, so that no character of a secret can act as TOML."""
     if isinstance(value, dict):
-        return {key: _expand(item, (*location, key), problems) for key, item in value.items()}
+        return {key: _expand(item, (*location, key), problems, used) for key, item in value.items()}
     if isinstance(value, list):
-        return [_expand(item, (*location, index), problems) for index, item in enumerate(value)]
+        return [
+            _expand(item, (*location, index), problems, used) for index, item in enumerate(value)
+        ]
 
     def fill(reference: re.Match[str]) -> str:
         name, default = reference["name"], reference["default"]
@@ -131,6 +140,7 @@ def _expand(value: Any, location: Location, problems: list[str]) -> Any:
         if name is None:
             problem = "write a variable as ${NAME} or ${NAME:-default}, and a literal ${ as $${"
         elif found := os.environ.get(name):
+            used[name] = found
             return found
         elif default is not None:
             return default

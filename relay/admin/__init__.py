@@ -6,21 +6,32 @@ from pathlib import Path
 from typing import Self
 
 from outbox.database import connect
+from outbox.relay.admin.events import Attempt, Blocker, Delivery, EventReader, EventState, Story
 from outbox.relay.admin.filters import Filter, State
-from outbox.relay.admin.store import Store
+from outbox.relay.admin.status import DestinationStatus, Status, StatusReader
 from outbox.relay.config_file import load_database
 
 __all__ = [
     "Admin",
+    "Attempt",
+    "Blocker",
+    "Delivery",
+    "DestinationStatus",
+    "EventState",
     "Filter",
     "State",
+    "Status",
+    "Story",
 ]
 
 
 class Admin(
-    Store,
+    StatusReader,
+    EventReader,
 ):
     """Looks at an outbox and repairs it. One thread may use it at a time."""
+
+    _url: str
 
     @classmethod
     @contextmanager
@@ -33,5 +44,14 @@ class Admin(
     ) -> Iterator[Self]:
         """Takes what is not given from the environment and outbox.toml, as the commands do."""
         url, schema = load_database(config, database_url=database_url, schema=schema)
-        with connect(url) as connection:
-            yield cls(connection, schema)
+        admin = cls(connect(url), schema)
+        admin._url = url
+        try:
+            yield admin
+        finally:
+            admin.connection.close()
+
+    def reconnect(self) -> None:
+        """Replaces a lost connection that `Admin.connect` made."""
+        self.connection.close()
+        self.connection = connect(self._url)

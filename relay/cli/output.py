@@ -16,7 +16,30 @@ if TYPE_CHECKING:
     from rich.table import Table
     from rich.text import Text
 
-__all__ = ["cell", "confirm", "console", "plural", "print_json", "safe", "say", "show", "table"]
+__all__ = [
+    "STATE_STYLES",
+    "cell",
+    "confirm",
+    "console",
+    "plural",
+    "print_json",
+    "safe",
+    "say",
+    "show",
+    "table",
+]
+
+STATE_STYLES = {
+    "pending": "",
+    "retrying": "yellow",
+    "waiting": "yellow",
+    "scheduled": "cyan",
+    "dead": "bold red",
+    "in_doubt": "bold magenta",
+    "sent": "green",
+    "discarded": "dim",
+    "unrouted": "yellow",
+}
 
 
 def safe(text: object) -> str:
