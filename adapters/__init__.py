@@ -1,5 +1,6 @@
 """Adapters send events and report one outcome for each. Subclass `Adapter` to write your own."""
 
+from outbox.adapters.blocking import BlockingAdapter
 from outbox.adapters.outcomes import (
     Acknowledged,
     Failure,
@@ -19,6 +20,7 @@ __all__ = [
     "Acknowledged",
     "Adapter",
     "BatchAdapter",
+    "BlockingAdapter",
     "Destination",
     "DestinationSettings",
     "Failure",

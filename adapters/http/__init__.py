@@ -1,0 +1,1 @@
+"""What the webhook and API adapters share."""
