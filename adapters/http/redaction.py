@@ -57,7 +57,8 @@ class Redactor:
 def _credentials(settings: HttpSettings) -> Iterator[str]:
     named = [(name, value.get_secret_value()) for name, value in settings.headers.items()]
     oauth2 = settings.oauth2
-    for address in filter(None, (settings.url, settings.proxy, oauth2 and oauth2.token_url)):
+    token_url = oauth2.token_url if oauth2 else None
+    for address in filter(None, (settings.url, settings.proxy, token_url)):
         url = URL(address.get_secret_value())
         named += url.query.items()
         if url.user or url.password:

@@ -186,9 +186,11 @@ async def _read(response: aiohttp.ClientResponse) -> Answer:
 
 
 def _tls_error(error: BaseException | None) -> ssl.SSLError | None:
-    while error and (not isinstance(error, ssl.SSLError) or isinstance(error, aiohttp.ClientError)):
+    while error:
+        if isinstance(error, ssl.SSLError) and not isinstance(error, aiohttp.ClientError):
+            return error
         error = error.__cause__
-    return error
+    return None
 
 
 def _refused_our_certificate(error: BaseException) -> bool:

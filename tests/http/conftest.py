@@ -3,6 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.http.fakes import Provider, Receiver
+from tests.http.relayed import Relayed
 
 
 @pytest.fixture
@@ -20,3 +21,8 @@ def receiver(serve):
 @pytest.fixture
 def provider(serve):
     return lambda name, *args, **options: serve(Provider(name, *args, **options))
+
+
+@pytest.fixture
+def relayed(db, sql, relays):
+    return Relayed(db, sql, relays)
