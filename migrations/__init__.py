@@ -1,4 +1,4 @@
-"""Creates and upgrades the outbox tables. Alembic is imported only by the calls that change them."""
+"""Creates and upgrades the outbox tables. Only the calls that change them import Alembic."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any

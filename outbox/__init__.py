@@ -3,29 +3,45 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from outbox.errors import InvalidEventError, NotMigratedError, OutboxError, TransactionError
+from outbox.errors import (
+    InvalidEventError,
+    InvalidMessageError,
+    NotMigratedError,
+    OutboxError,
+    SignatureError,
+    TransactionError,
+)
 
 __all__ = [
     "Event",
     "InvalidEventError",
+    "InvalidMessageError",
     "NotMigratedError",
     "Outbox",
     "OutboxError",
+    "SchemaRegistry",
+    "SignatureError",
     "TransactionError",
     "aemit",
     "aemit_many",
     "aonce",
     "emit",
     "emit_many",
+    "inbox",
     "job",
     "jobs",
+    "migrations",
     "once",
+    "register_schema",
+    "testing",
 ]
 
 # Every command passes through this module, so the rest is imported on first use.
 _HOMES = {
     "Event": "outbox.schemas.event",
     "Outbox": "outbox.writer",
+    "SchemaRegistry": "outbox.schemas.registry",
+    "register_schema": "outbox.schemas.registry",
     "aemit": "outbox.writer",
     "aemit_many": "outbox.writer",
     "emit": "outbox.writer",
@@ -36,9 +52,10 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from outbox import jobs
+    from outbox import inbox, jobs, migrations, testing
     from outbox.jobs import aonce, job, once
     from outbox.schemas.event import Event
+    from outbox.schemas.registry import SchemaRegistry, register_schema
     from outbox.writer import Outbox, aemit, aemit_many, emit, emit_many
 else:
 

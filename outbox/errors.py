@@ -3,8 +3,10 @@
 __all__ = [
     "ConfigError",
     "InvalidEventError",
+    "InvalidMessageError",
     "NotMigratedError",
     "OutboxError",
+    "SignatureError",
     "TransactionError",
 ]
 
@@ -38,3 +40,11 @@ class InvalidEventError(OutboxError, ValueError):
 
 class TransactionError(OutboxError):
     """What was passed as `tx` cannot commit a write together with the caller's changes."""
+
+
+class InvalidMessageError(OutboxError, ValueError):
+    """A Kafka message or a webhook request cannot be read as an event."""
+
+
+class SignatureError(InvalidMessageError):
+    """A webhook request is unsigned, wrongly signed or stale. Answer it with 401."""

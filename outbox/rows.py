@@ -21,6 +21,7 @@ from outbox.schemas.event import (
 )
 from outbox.schemas.message import LANES
 from outbox.schemas.payload import encode_payload
+from outbox.schemas.registry import SchemaRegistry
 
 __all__ = ["COLUMN_COUNT", "Row", "TraceHeaders", "build_row"]
 
@@ -53,7 +54,9 @@ class Row(NamedTuple):
 COLUMN_COUNT = Row._fields.index("may_exist")
 
 
-def build_row(event: Event, trace: TraceHeaders, max_payload_bytes: int) -> Row:
+def build_row(
+    event: Event, trace: TraceHeaders, max_payload_bytes: int, schemas: SchemaRegistry
+) -> Row:
     check_topic(event.topic)
     topic = str.__str__(event.topic)
     key = None if event.key is None else key_text("key", event.key)
@@ -61,15 +64,17 @@ def build_row(event: Event, trace: TraceHeaders, max_payload_bytes: int) -> Row:
     if event.lock_key and key is None:
         raise InvalidEventError("lock_key=True needs a key to lock. Pass key=... as well.")
 
-    payload, content_type = encode_payload(event.payload)
+    content_type = event.content_type
+    if content_type is not None:
+        content_type = check_label("content_type", content_type)
+    payload, content_type = encode_payload(event.payload, content_type)
     if payload is not None and len(payload) > max_payload_bytes:
         raise InvalidEventError(
             f"The payload has {len(payload):,} bytes and the limit is {max_payload_bytes:,}. "
             "Store it elsewhere and emit a reference, or raise Outbox(max_payload_bytes=...) "
             "along with the destination's limit."
         )
-    if event.content_type is not None:
-        content_type = check_label("content_type", event.content_type)
+    dataschema = schemas.check(type, event.payload, payload) if type in schemas.types else None
 
     id = _new_id() if event.idempotency_key is None else _derived_id(topic, event.idempotency_key)
     return Row(
@@ -79,7 +84,7 @@ def build_row(event: Event, trace: TraceHeaders, max_payload_bytes: int) -> Row:
         key,
         type,
         content_type,
-        None,
+        dataschema,
         *trace,
         None if event.headers is None else encode_headers(event.headers),
         None if event.deliver_at is None else utc_time(event.deliver_at),

@@ -10,8 +10,10 @@ from outbox import tracing
 from outbox.database import DEFAULT_SCHEMA, quote_schema
 from outbox.drivers import AsyncTx, SyncTx, Transaction, run_async, transaction_of
 from outbox.errors import ConfigError, InvalidEventError
+from outbox.inbox import Inbox
 from outbox.rows import Row, TraceHeaders, build_row
 from outbox.schemas.event import Event, Key
+from outbox.schemas.registry import SchemaRegistry, default_registry
 from outbox.storage import batches, insert, lock_keys
 
 __all__ = ["Outbox", "aemit", "aemit_many", "emit", "emit_many"]
@@ -25,13 +27,19 @@ class Outbox:
     """The writer's calls with other settings. It holds no connection, and can be shared."""
 
     def __init__(
-        self, schema: str = DEFAULT_SCHEMA, *, max_payload_bytes: int = DEFAULT_MAX_PAYLOAD_BYTES
+        self,
+        schema: str = DEFAULT_SCHEMA,
+        *,
+        max_payload_bytes: int = DEFAULT_MAX_PAYLOAD_BYTES,
+        schemas: SchemaRegistry = default_registry,
     ) -> None:
         quote_schema(schema)
         if not 0 < max_payload_bytes <= LARGEST_PAYLOAD_BYTES:
             raise ConfigError(f"max_payload_bytes must be from 1 to {LARGEST_PAYLOAD_BYTES:,}.")
         self.schema = schema
         self.max_payload_bytes = max_payload_bytes
+        self.schemas = schemas
+        self.inbox = Inbox(schema)
 
     def emit(
         self,
@@ -109,7 +117,7 @@ class Outbox:
 
     def _write_one(self, transaction: Transaction, event: Event) -> UUID:
         with tracing.start_span(event.topic) as span:
-            row = build_row(event, tracing.headers_of(span), self.max_payload_bytes)
+            row = build_row(event, tracing.headers_of(span), self.max_payload_bytes, self.schemas)
             if not transaction.defer(self.schema, row):
                 transaction.write_deferred()
                 if row.lock is not None:
@@ -141,7 +149,7 @@ class Outbox:
             try:
                 if not isinstance(event, Event):
                     raise InvalidEventError(f"Pass an outbox.Event, not {type(event).__name__}.")
-                row = build_row(event, trace, self.max_payload_bytes)
+                row = build_row(event, trace, self.max_payload_bytes, self.schemas)
             except InvalidEventError as error:
                 raise InvalidEventError(f"Event at index {index}: {error}") from error
             yield row

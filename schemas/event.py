@@ -20,6 +20,7 @@ __all__ = [
     "check_label",
     "check_topic",
     "encode_headers",
+    "is_reserved_header",
     "key_text",
     "utc_time",
 ]
@@ -91,10 +92,10 @@ def key_text(field: str, key: object) -> str:
 
 
 def check_label(field: str, label: object) -> str:
-    """A type or a content type, which travel as header values."""
+    """A short name, fit to travel as a header's value."""
     text = _header_value(field, label)
     if not 0 < _utf8_size(field, text) <= MAX_LABEL_BYTES:
-        raise InvalidEventError(f"The {field} must have 1 to {MAX_LABEL_BYTES} bytes, or be None.")
+        raise InvalidEventError(f"The {field} must have 1 to {MAX_LABEL_BYTES} bytes.")
     return text
 
 
@@ -112,7 +113,7 @@ def encode_headers(headers: object) -> str | None:
             raise InvalidEventError(
                 f"{name!r:.80} cannot be a header name. Use letters, digits and hyphens."
             )
-        if _RESERVED_HEADER.fullmatch(name):
+        if is_reserved_header(name):
             raise InvalidEventError(
                 f"The header {name!r:.80} is reserved for the relay and its protocols. "
                 "Give yours another name."
@@ -126,6 +127,10 @@ def encode_headers(headers: object) -> str | None:
             "Move some into the payload."
         )
     return orjson.dumps(checked).decode() if checked else None
+
+
+def is_reserved_header(name: str) -> bool:
+    return _RESERVED_HEADER.fullmatch(name) is not None
 
 
 def utc_time(deliver_at: object) -> datetime:

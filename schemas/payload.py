@@ -20,12 +20,16 @@ BINARY = "application/octet-stream"
 _CANNOT_BE_NAN = frozenset({str, int, bool, type(None)})
 
 
-def encode_payload(payload: object) -> tuple[bytes | None, str | None]:
+def encode_payload(
+    payload: object, content_type: str | None = None
+) -> tuple[bytes | None, str | None]:
     """The bytes and their content type."""
     if payload is None:
-        return None, None
+        return None, content_type
     if isinstance(payload, (bytes, bytearray, memoryview)):
-        return bytes(payload), BINARY
+        if content_type == JSON:
+            _require_json(bytes(payload))
+        return bytes(payload), content_type or BINARY
     try:
         encoded = orjson.dumps(payload, _to_json)
     except orjson.JSONEncodeError as error:
@@ -38,7 +42,17 @@ def encode_payload(payload: object) -> tuple[bytes | None, str | None]:
         raise InvalidEventError(
             f"payload{path} is NaN or infinite, which JSON cannot hold. Use None or a string."
         )
-    return encoded, JSON
+    return encoded, content_type or JSON
+
+
+def _require_json(payload: bytes) -> None:
+    """Envelopes embed a JSON payload unparsed, so anything else could rewrite them."""
+    try:
+        orjson.loads(payload)
+    except orjson.JSONDecodeError as error:
+        raise InvalidEventError(
+            f"The content_type is {JSON}, but the bytes are not JSON: {error}."
+        ) from None
 
 
 def _to_json(value: Any) -> object:

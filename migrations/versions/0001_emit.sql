@@ -72,6 +72,11 @@ BEGIN
         RAISE EXCEPTION USING MESSAGE = problem, ERRCODE = 'invalid_parameter_value';
     END IF;
 
+    -- Envelopes embed a JSON payload unparsed, so anything else could rewrite them.
+    IF content_type = 'application/json' THEN
+        PERFORM convert_from(payload, 'UTF8')::json;
+    END IF;
+
     IF idempotency_key IS NULL THEN
         id_bytes := overlay(uuid_send(gen_random_uuid()) PLACING substring(
             int8send(floor(extract(epoch FROM clock_timestamp()) * 1000)::bigint) FROM 3) FROM 1);
@@ -101,7 +106,7 @@ BEGIN
 END
 $$;
 
--- An untyped literal or parameter resolves to this form. The cast checks it and keeps its bytes.
+-- An untyped literal or parameter resolves to this form.
 CREATE FUNCTION {schema}.emit(
     topic text, payload text, key text DEFAULT NULL, type text DEFAULT NULL,
     headers jsonb DEFAULT NULL, idempotency_key text DEFAULT NULL,
@@ -111,7 +116,7 @@ CREATE FUNCTION {schema}.emit(
     max_payload_bytes integer DEFAULT 1000000
 ) RETURNS uuid LANGUAGE sql AS $$
     SELECT {schema}.emit(
-        topic, convert_to(payload::json::text, 'UTF8'), key, type, headers, idempotency_key,
+        topic, convert_to(payload, 'UTF8'), key, type, headers, idempotency_key,
         deliver_at, lock_key,
         coalesce(content_type, CASE WHEN payload IS NOT NULL THEN 'application/json' END),
         dataschema, traceparent, tracestate, max_payload_bytes)

@@ -44,20 +44,26 @@ _OPENERS = {
     ("sqlalchemy", "AsyncConnection"): ("alchemy", "from_async_connection", True),
     ("psycopg", "Connection"): ("plain", "PsycopgTransaction", False),
     ("psycopg", "AsyncConnection"): ("plain_async", "AsyncPsycopgTransaction", True),
-    ("django", "ConnectionProxy"): ("plain", "from_django", False),
-    ("django", "BaseDatabaseWrapper"): ("plain", "from_django", False),
+    ("django", "ConnectionProxy"): ("plain", "DjangoTransaction", False),
+    ("django", "BaseDatabaseWrapper"): ("plain", "DjangoTransaction", False),
 }
 
 
-def transaction_of(tx: SyncTx) -> Transaction:
-    return _opener(type(tx), False)(tx)
+def transaction_of(tx: SyncTx, *, writes: bool = True) -> Transaction:
+    return _open(tx, False, writes)
 
 
-async def run_async(tx: AsyncTx, work: Callable[[Transaction], T]) -> T:
+async def run_async(tx: AsyncTx, work: Callable[[Transaction], T], *, writes: bool = True) -> T:
     from sqlalchemy.util import greenlet_spawn
 
-    opener = _opener(type(tx), True)
-    return await greenlet_spawn(lambda: work(opener(tx)))
+    return await greenlet_spawn(lambda: work(_open(tx, True, writes)))
+
+
+def _open(tx: object, awaited: bool, writes: bool) -> Transaction:
+    transaction = _opener(tx.__class__, awaited)(tx)
+    if writes:
+        transaction.require_open()
+    return transaction
 
 
 @cache

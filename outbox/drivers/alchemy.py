@@ -30,15 +30,17 @@ class AlchemyTransaction(Transaction):
                 f"The outbox cannot write through {dialect.name}+{dialect.driver}. "
                 "Use PostgreSQL with psycopg, psycopg2 or asyncpg."
             )
-        if cast(Any, connection.connection.dbapi_connection).autocommit:
+        self._connection = connection
+        self._defers = defers
+
+    def require_open(self) -> None:
+        if cast(Any, self._connection.connection.dbapi_connection).autocommit:
             raise TransactionError(
                 "The connection's isolation level is AUTOCOMMIT, so this write would commit apart "
                 "from your changes. Use an engine or a connection with another isolation level."
             )
-        if not connection.in_transaction():
-            connection.begin()
-        self._connection = connection
-        self._defers = defers
+        if not self._connection.in_transaction():
+            self._connection.begin()
 
     def defer(self, schema: str, row: Row) -> bool:
         if self._defers:

@@ -60,6 +60,10 @@ class Transaction(ABC):
     def write_deferred(self) -> None:  # noqa: B027
         """Writes the rows kept so far, so that the next one follows them."""
 
+    @abstractmethod
+    def require_open(self) -> None:
+        """Raises TransactionError if a write would commit by itself."""
+
     @property
     @abstractmethod
     def can_copy(self) -> bool: ...
@@ -85,6 +89,8 @@ def returns_rows(sql: str) -> bool:
 
 
 def _explain(error: Exception, schema: str) -> None:
-    cause = getattr(error, "orig", error)
+    cause = (
+        getattr(error, "orig", None) or error.__cause__ or error
+    )  # SQLAlchemy and Django wrap it.
     if (getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)) in _NOT_MIGRATED:
         raise NotMigratedError(schema) from error

@@ -10,15 +10,17 @@ from psycopg.rows import tuple_row
 from outbox.drivers.base import Transaction, render, returns_rows
 from outbox.errors import TransactionError
 
-__all__ = ["PsycopgTransaction", "from_django", "require_transaction"]
+__all__ = ["DjangoTransaction", "PsycopgTransaction", "require_transaction"]
 
 
 class PsycopgTransaction(Transaction):
     __slots__ = ("_connection",)
 
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
-        require_transaction(connection, "`with connection.transaction():`")
         self._connection = connection
+
+    def require_open(self) -> None:
+        require_transaction(self._connection, "`with connection.transaction():`")
 
     @property
     def can_copy(self) -> bool:
@@ -37,16 +39,30 @@ class PsycopgTransaction(Transaction):
                 copy.write_row(row)
 
 
-def from_django(wrapper: Any) -> Transaction:
-    wrapper.ensure_connection()
-    if not isinstance(wrapper.connection, psycopg.Connection):
-        raise TransactionError(
-            "This Django database does not use PostgreSQL through psycopg 3. "
-            "Pass connections[alias] for the one that does."
-        )
-    wrapper.validate_no_broken_transaction()
-    require_transaction(wrapper.connection, "`with transaction.atomic():`")
-    return PsycopgTransaction(wrapper.connection)
+class DjangoTransaction(PsycopgTransaction):
+    __slots__ = ("_wrapper",)
+
+    def __init__(self, wrapper: Any) -> None:
+        wrapper.ensure_connection()
+        wrapper.validate_no_broken_transaction()
+        if not isinstance(wrapper.connection, psycopg.Connection):
+            raise TransactionError(
+                "This Django database does not use PostgreSQL through psycopg 3. "
+                "Pass connections[alias] for the one that does."
+            )
+        super().__init__(wrapper.connection)
+        self._wrapper = wrapper
+
+    def require_open(self) -> None:
+        require_transaction(self._connection, "`with transaction.atomic():`")
+
+    def _execute(self, sql: str, schema: str, parameters: tuple[Any, ...]) -> Sequence[Any]:
+        with self._wrapper.wrap_database_errors:
+            return super()._execute(sql, schema, parameters)
+
+    def _copy(self, sql: str, types: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        with self._wrapper.wrap_database_errors:
+            super()._copy(sql, types, rows)
 
 
 def require_transaction(connection: psycopg.BaseConnection[Any], block: str) -> None:

@@ -17,8 +17,10 @@ class AsyncPsycopgTransaction(Transaction):
     __slots__ = ("_connection",)
 
     def __init__(self, connection: psycopg.AsyncConnection[Any]) -> None:
-        require_transaction(connection, "`async with connection.transaction():`")
         self._connection = connection
+
+    def require_open(self) -> None:
+        require_transaction(self._connection, "`async with connection.transaction():`")
 
     @property
     def can_copy(self) -> bool:

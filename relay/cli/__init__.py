@@ -2,7 +2,7 @@
 
 import typer
 
-from outbox.relay.cli import init, jobs, listing, migrate, relay, status, story
+from outbox.relay.cli import doctor, init, jobs, listing, migrate, relay, schemas, status, story
 from outbox.relay.cli.failures import one_line_errors
 
 app = typer.Typer(
@@ -20,11 +20,13 @@ def _describe() -> None:
 
 app.command()(init.init)
 app.command()(migrate.migrate)
+app.command()(doctor.doctor)
 app.command()(relay.relay)
 app.command()(status.status)
 app.command("list")(listing.list_events)
 app.command("show")(story.show_event)
 app.add_typer(jobs.app, name="jobs")
+app.add_typer(schemas.app, name="schemas")
 
 
 def main() -> None:
