@@ -1,6 +1,7 @@
 """Signed webhooks, by the Standard Webhooks specification."""
 
 import time
+from collections import OrderedDict
 from typing import Literal
 
 from pydantic import Field, SecretStr, field_validator
@@ -19,6 +20,7 @@ __all__ = ["WebhookAdapter", "WebhookSettings"]
 
 _ACKNOWLEDGED = Acknowledged()
 _OVERLOADED = (502, 503, 504)
+_MOST_REMEMBERED = 10_000
 
 
 class WebhookSettings(HttpSettings):
@@ -60,6 +62,9 @@ class WebhookAdapter(HttpAdapter[WebhookSettings]):
         super().__init__(settings, destination, secrets=hidden)
         self._signer = Signer(secrets)
         self._format = settings.format
+        self._accepted = 0
+        # For events that met an overloaded receiver: `_accepted` when they first did.
+        self._turned_away: OrderedDict[str, int] = OrderedDict()
 
     async def send(self, message: Message) -> Outcome:
         body, content_type = self._encode(message)
@@ -74,8 +79,9 @@ class WebhookAdapter(HttpAdapter[WebhookSettings]):
         if not isinstance(answer, Answer):
             return answer
         if 200 <= answer.status < 300:
+            self._accepted += 1
             return _ACKNOWLEDGED
-        return self._failure(answer)
+        return self._failure(message, answer)
 
     def _encode(self, message: Message) -> tuple[bytes, str | None]:
         if self._format == "standard":
@@ -84,7 +90,7 @@ class WebhookAdapter(HttpAdapter[WebhookSettings]):
             return cloudevents.structured(message, self.destination.source), cloudevents.STRUCTURED
         return message.payload or b"", message.content_type
 
-    def _failure(self, answer: Answer) -> Outcome:
+    def _failure(self, message: Message, answer: Answer) -> Outcome:
         if answer.status in REFUSALS:
             return self._refusal(answer)
         reason, response, after = answer.summary, self._stored(answer), retry_after(answer.headers)
@@ -93,7 +99,16 @@ class WebhookAdapter(HttpAdapter[WebhookSettings]):
                 f"{reason}: the receiver wants no more", response=response, pause=True
             )
         if answer.status in _OVERLOADED:
+            if self._fails_alone(message):
+                return Retry(reason, response=response, after=after, blameless=True)
             return Unavailable(reason, response=response, after=after)
         if 300 <= answer.status < 400:
             reason += ": redirects are not followed, so set url to the final address"
         return Retry(reason, response=response, after=after)
+
+    def _fails_alone(self, message: Message) -> bool:
+        """Whether others got through since it first failed. It must then stop holding them up."""
+        accepted_then = self._turned_away.setdefault(message.id, self._accepted)
+        if len(self._turned_away) > _MOST_REMEMBERED:
+            self._turned_away.popitem(last=False)
+        return self._accepted > accepted_then

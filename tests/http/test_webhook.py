@@ -118,6 +118,15 @@ def test_each_status_has_its_outcome(receiver):
     assert [status for status, each in outcomes.items() if getattr(each, "pause", 0)] == [410]
 
 
+def test_a_gateway_error_holds_the_destination_until_the_event_proves_to_fail_alone(receiver):
+    busy, event = Reply(503, headers={"Retry-After": "60"}), message()
+    receiver.script(busy, busy, 200, busy, busy)
+    outcomes = send_all(receiver.destination(), event, event, message(), event, message())
+    kinds = [Unavailable, Unavailable, Acknowledged, Retry, Unavailable]
+    assert [type(each) for each in outcomes] == kinds
+    assert (outcomes[3].blameless, outcomes[3].after) == (True, 60)
+
+
 def test_retry_after_is_read_as_seconds_or_any_date_and_nonsense_is_ignored(receiver):
     soon = time.time() + 600
     waits = {
