@@ -1,0 +1,95 @@
+"""Kafka transactions that carry a token, by which a successor learns whether they committed.
+
+The token is the metadata of one consumer offset, in a group that nobody consumes with.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from confluent_kafka import (
+    Consumer,
+    ConsumerGroupTopicPartitions,
+    KafkaException,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient
+
+from outbox.adapters.kafka.client import Client
+from outbox.adapters.kafka.errors import Diagnosis
+from outbox.adapters.kafka.settings import KafkaSettings
+from outbox.adapters.kafka.threads import in_thread
+from outbox.adapters.protocol import Destination
+
+__all__ = ["Transactions", "read_token", "transactional_id"]
+
+
+def transactional_id(destination: Destination) -> str:
+    """Also the name of the token's group."""
+    return f"outbox-{destination.identity}"
+
+
+class Transactions:
+    """Each method raises `KafkaUnavailableError` if it fails."""
+
+    def __init__(self, client: Client, group: str, timeout: float) -> None:
+        self.client = client
+        self._timeout = timeout
+        # It has no brokers. Only a consumer can make this object.
+        consumer = Consumer({"group.id": group, "log_level": 0})
+        self._group = consumer.consumer_group_metadata()
+        in_thread(consumer.close)
+
+    async def fence(self) -> None:
+        """Ends the open transaction of any earlier producer with this id, and all its later ones."""
+        await self._call("start transactions", self.client.producer.init_transactions)
+
+    def begin(self) -> None:
+        try:
+            self.client.producer.begin_transaction()
+        except KafkaException as error:
+            raise self._failure("begin a transaction", error) from None
+
+    async def add_token(self, topic: str, token: str) -> None:
+        # The time tells the latest token, should an earlier one remain on another topic.
+        offsets = [TopicPartition(topic, 0, int(time.time()), token)]
+        send = self.client.producer.send_offsets_to_transaction
+        await self._call(f"store a token on the topic {topic}", send, offsets, self._group)
+
+    async def commit(self) -> None:
+        await self._call("commit a transaction", self.client.producer.commit_transaction)
+
+    async def abort(self) -> None:
+        await self._call("abort a transaction", self.client.producer.abort_transaction)
+
+    async def _call(self, what: str, call: Callable[..., None], *arguments: Any) -> None:
+        try:
+            await in_thread(call, *arguments, self._timeout)
+        except KafkaException as error:
+            raise self._failure(what, error) from None
+
+    def _failure(self, what: str, error: KafkaException) -> Exception:
+        self.client.poll()
+        return self.client.diagnosis.unavailable(f"did not {what} ({error.args[0].str()})")
+
+
+def read_token(settings: KafkaSettings, group: str) -> tuple[str, str] | None:
+    """The topic and the token last committed. Blocks until no transaction could change them."""
+    diagnosis = Diagnosis(settings)
+    admin = AdminClient(diagnosis.properties())
+    requests = admin.list_consumer_group_offsets(
+        [ConsumerGroupTopicPartitions(group)], require_stable=True, request_timeout=settings.timeout
+    )
+    try:
+        offsets = requests[group].result().topic_partitions
+        for offset in offsets:
+            if offset.error:
+                raise KafkaException(offset.error)
+    except KafkaException as error:
+        admin.poll(0)
+        what = f"did not give the offsets of the group {group} ({error.args[0].str()})"
+        raise diagnosis.unavailable(what) from None
+    tokens = [
+        (offset.offset, offset.topic, offset.metadata) for offset in offsets if offset.metadata
+    ]
+    return max(tokens)[1:] if tokens else None
