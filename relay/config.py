@@ -50,6 +50,9 @@ class Config(Section):
     schema_name: str = Field(default=DEFAULT_SCHEMA, alias="schema")
     source: str = "/outbox"
     retention: Duration = 7 * 86_400.0
+    inbox_retention: Duration | None = None
+    """By default 30 days, or twice `retention` if that is longer."""
+    job_retention: Duration = 30 * 86_400.0
     lease: Duration = 7.0
     """How long a silent relay keeps its lanes."""
     database_timeout: Duration = 30.0
