@@ -1,8 +1,5 @@
 """`outbox jobs`."""
 
-import importlib
-import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -11,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from outbox.errors import ConfigError
+from outbox.relay.cli.modules import import_application
 from outbox.relay.cli.options import ConfigPath, DatabaseUrl, Json, Schema, admin_command
 from outbox.relay.cli.output import plural, print_json, say, show, table
 from outbox.relay.cli.times import format_duration, format_time, parse_time
@@ -143,19 +141,8 @@ def serve(
 def _jobs_in(module: str) -> list["Job"]:
     from outbox.jobs import Job
 
-    if module.endswith(".py") or not all(part.isidentifier() for part in module.split(".")):
-        raise ConfigError(f"Name a module, such as shop.jobs for shop/jobs.py; got {module!r}.")
-    sys.path.insert(0, os.getcwd())
-    try:
-        members = vars(importlib.import_module(module)).values()
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise
-        raise ConfigError(
-            f"There is no module {module!r}. Run this from its folder, or set PYTHONPATH."
-        ) from None
     jobs: dict[str, Job] = {}
-    for member in members:
+    for member in vars(import_application(module)).values():
         if type(member) is Job and jobs.setdefault(member.name, member) is not member:
             raise ConfigError(f"{module} has two jobs named {member.name!r}. Rename one.")
     if not jobs:

@@ -48,6 +48,7 @@ def test_a_missing_time_runs_at_the_change_and_a_repeated_one_runs_first_time_ro
     autumn = Schedule("30 2 * * *", "Europe/Berlin")
     assert autumn.after(utc("2026-10-25")) == utc("2026-10-25T00:30")
     assert autumn.slot_for(utc("2026-10-25T01:30")) == utc("2026-10-25T00:30")
+    assert autumn.after(utc("2026-10-25T01:10")) == utc("2026-10-26T01:30")
 
 
 @seeded
