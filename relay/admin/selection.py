@@ -38,11 +38,19 @@ CROSS JOIN LATERAL (
     ) e WHERE {condition} LIMIT %(batch)s
 ) e
 """
+# Filtering outside the ordered subquery keeps a poor estimate from sorting the whole log.
+_BY_SEQ = """
+SELECT e.seq FROM (
+    SELECT * FROM {{schema}}.event e WHERE {bounds} ORDER BY e.seq {direction} OFFSET 0
+) e WHERE {condition} LIMIT %(batch)s
+"""
 _BY_TIME = """
-SELECT e.seq, e.created_at FROM {{schema}}.event e
-WHERE {condition} AND (%(after_seq)s::bigint IS NULL
-                       OR (e.created_at, e.seq) {beyond} (%(after_time)s, %(after_seq)s))
-ORDER BY e.created_at {direction}, e.seq {direction} LIMIT %(batch)s
+SELECT e.seq, e.created_at FROM (
+    SELECT * FROM {{schema}}.event e
+    WHERE {period} AND (%(after_seq)s::bigint IS NULL
+                        OR (e.created_at, e.seq) {beyond} (%(after_time)s, %(after_seq)s))
+    ORDER BY e.created_at {direction}, e.seq {direction} OFFSET 0
+) e WHERE {condition} ORDER BY e.created_at {direction}, e.seq {direction} LIMIT %(batch)s
 """
 _OFF_THE_FAST_PATH = """
 SELECT v.seq FROM {{schema}}.delivery v
@@ -124,15 +132,16 @@ def candidates(store: Store, where: Filter, *, newest_first: bool) -> Iterator[l
     else:
         if where.destinations:
             condition += f" AND {_ROUTED_THERE}"
-        if where.keys and not where.ids:
-            found = _BY_KEY.format(condition=condition, direction=direction)
-        elif by_time := bool(where.since or where.until) and not where.ids:
-            beyond = "<" if newest_first else ">"
-            found = _BY_TIME.format(condition=condition, direction=direction, beyond=beyond)
+        parts = {"bounds": _BOUNDS, "condition": condition, "direction": direction}
+        if where.ids:
+            found = _FROM_TABLE.format(table="event", page=page, **parts)
+        elif where.keys:
+            found = _BY_KEY.format(**parts)
+        elif by_time := bool(where.since or where.until):
+            period = event_conditions(Filter(since=where.since, until=where.until)).text
+            found = _BY_TIME.format(period=period, beyond="<" if newest_first else ">", **parts)
         else:
-            found = _FROM_TABLE.format(
-                table="event", bounds=_BOUNDS, condition=condition, page=page
-            )
+            found = _BY_SEQ.format(**parts)
     query = found if by_time else f"SELECT DISTINCT seq FROM ({found}) found {page}"
 
     while rows := store.execute(query, parameters).fetchall():

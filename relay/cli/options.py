@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
+from outbox.relay.cli.output import STATE_STYLES
 from outbox.relay.cli.times import parse_time
 
 if TYPE_CHECKING:
@@ -37,6 +38,10 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would change,
 _Many = list[str] | None
 
 
+def _states() -> list[str]:
+    return list(STATE_STYLES)
+
+
 def _filter(
     destination: Annotated[
         _Many, typer.Option("--destination", metavar="NAME", help="Only this destination.")
@@ -54,6 +59,7 @@ def _filter(
         typer.Option(
             "--state",
             metavar="STATE",
+            autocompletion=_states,
             help="pending, retrying, waiting, scheduled, dead, in_doubt, sent, discarded or "
             "unrouted. Repeat this or any option above to match several.",
         ),

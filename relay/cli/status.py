@@ -4,10 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from outbox.errors import ConfigError
 from outbox.relay.cli.options import Json, admin_command
 from outbox.relay.cli.output import print_json, show
-from outbox.schemas.units import parse_duration
+from outbox.relay.cli.times import parse_seconds
 
 if TYPE_CHECKING:
     from outbox.relay.admin import Admin
@@ -30,10 +29,7 @@ def status(
     if watch:
         from outbox.relay.cli.watch import keep_watching
 
-        try:
-            seconds = max(parse_duration(interval), 0.1)
-        except ValueError as error:
-            raise ConfigError(f"--interval: {error}.") from None
+        seconds = min(max(parse_seconds(interval, "--interval"), 0.1), 86_400)
         keep_watching(admin, seconds, as_json=as_json)
     elif as_json:
         print_json(admin.status())

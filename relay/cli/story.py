@@ -23,7 +23,8 @@ _ANSWER_SHOWN = 400
 _ATTEMPTS_SHOWN = 10
 _REMEDIES = {
     "dead": "Fix the cause and run `outbox retry --id {id}`, or give up with `outbox discard`.",
-    "in_doubt": "Ask the provider whether it happened, then run `outbox resolve --id {id}`.",
+    "in_doubt": "Ask the provider whether it happened, then run `outbox resolve --id {id}` "
+    "with --happened or --send-again.",
     "unrouted": "No destination takes its topic. Add a route, or run `outbox discard --id {id}`.",
 }
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 from outbox.errors import ConfigError
 from outbox.schemas.units import parse_duration
 
-__all__ = ["format_duration", "format_time", "parse_time"]
+__all__ = ["format_duration", "format_time", "parse_seconds", "parse_time"]
 
 _DAYS_AGO = {"today": 0, "yesterday": 1}
 _UNITS = (("d", 86_400), ("h", 3_600), ("m", 60), ("s", 1))
@@ -40,9 +40,17 @@ def _parse(text: str, now: datetime) -> datetime:
         day = now.astimezone().date() - timedelta(days=_DAYS_AGO[clock[1] or "today"])
         written = re.sub(r"^\d:", r"0\g<0>", clock[2] or "00:00").upper()
         return datetime.combine(day, time.fromisoformat(written))
-    if re.match(r"\d{4}-|\d{8}(t|$)", lower):
+    # Python takes any character for the separator, so "2027-01-02+01:00" would be one o'clock.
+    if re.match(r"\d{4}-?\d\d-?\d\d([t ]|$)", lower):
         return datetime.fromisoformat(re.sub(r"\s*(UTC|GMT)$", "Z", text.upper()))
     return now - timedelta(seconds=parse_duration(text.removeprefix("-").removesuffix("ago")))
+
+
+def parse_seconds(text: str, option: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise ConfigError(f"{option}: {error}.") from None
 
 
 def format_time(moment: datetime | None) -> str:

@@ -14,9 +14,9 @@ from rich.live import Live
 
 from outbox.relay.admin import Admin, Status
 from outbox.relay.cli import status_view
-from outbox.relay.cli.failures import explain
 from outbox.relay.cli.output import cell, console, print_json, say, table
 from outbox.relay.cli.times import format_duration
+from outbox.relay.explain import explain
 
 __all__ = ["keep_watching"]
 
