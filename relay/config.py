@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from uuid import UUID
 
 from pydantic import (
     AfterValidator,
@@ -14,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from outbox.adapters.protocol import Adapter, Destination
 from outbox.adapters.registry import adapter_class
 from outbox.adapters.settings import DestinationSettings, Duration, Section
 from outbox.database import DEFAULT_SCHEMA, connection_options, quote_schema
@@ -117,6 +119,11 @@ class Config(Section):
                     "Keep it on the one that carries on"
                 )
         return self
+
+    def adapter(self, name: str, identity: UUID) -> Adapter[Any]:
+        """The adapter for a destination, not yet open."""
+        settings = self.destinations[name]
+        return adapter_class(settings.type)(settings, Destination(name, identity, self.source))
 
 
 def load_config(

@@ -125,8 +125,8 @@ def _parse(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not UTF-8 (at line {line}). Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(
-            f"{path} is not valid TOML: {error}. Write each key once, text in straight quotes "
-            '(also "${NAME}" and "15s"), and text with a backslash in \'single quotes\'.'
+            f"{path} is not valid TOML: {error}. Write each key once, with plain spaces, text in "
+            """straight quotes (also "${NAME}" and "15s"), and backslashes in 'single quotes'."""
         ) from None
 
 

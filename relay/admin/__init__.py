@@ -6,19 +6,34 @@ from pathlib import Path
 from typing import Self
 
 from outbox.database import connect
+from outbox.relay.admin.changes import Change
+from outbox.relay.admin.destinations import Destinations
 from outbox.relay.admin.events import Attempt, Blocker, Delivery, EventReader, EventState, Story
 from outbox.relay.admin.filters import Filter, State
+from outbox.relay.admin.pruning import Pruned, Pruning
+from outbox.relay.admin.repairs import RepairPlan, Repairs, Sample
+from outbox.relay.admin.replay_progress import Replay
+from outbox.relay.admin.replays import ReplayPlan, Replays, ReplayTarget
 from outbox.relay.admin.status import DestinationStatus, Status, StatusReader
 from outbox.relay.config_file import load_database
+from outbox.relay.retention.periods import Periods
 
 __all__ = [
     "Admin",
     "Attempt",
     "Blocker",
+    "Change",
     "Delivery",
     "DestinationStatus",
     "EventState",
     "Filter",
+    "Periods",
+    "Pruned",
+    "RepairPlan",
+    "Replay",
+    "ReplayPlan",
+    "ReplayTarget",
+    "Sample",
     "State",
     "Status",
     "Story",
@@ -28,6 +43,10 @@ __all__ = [
 class Admin(
     StatusReader,
     EventReader,
+    Repairs,
+    Replays,
+    Destinations,
+    Pruning,
 ):
     """Looks at an outbox and repairs it. One thread may use it at a time."""
 

@@ -7,8 +7,7 @@ from uuid import uuid4
 
 import psycopg
 
-from outbox.adapters import Destination, DestinationSettings, Finding
-from outbox.adapters.registry import adapter_class
+from outbox.adapters import Finding
 from outbox.database import connect
 from outbox.errors import ConfigError, OutboxError
 from outbox.migrations import require_current
@@ -125,9 +124,7 @@ def _check_progress(store: StatusReader, config: Config | None) -> Iterator[Chec
 
 
 async def _check_destinations(config: Config) -> list[Check]:
-    found = await asyncio.gather(
-        *(_ask_adapter(name, table, config.source) for name, table in config.destinations.items())
-    )
+    found = await asyncio.gather(*(_ask_adapter(config, name) for name in config.destinations))
     checks = []
     for name, findings in zip(config.destinations, found, strict=True):
         checks += [Check(name, "error", each.problem, each.remedy) for each in findings]
@@ -136,10 +133,10 @@ async def _check_destinations(config: Config) -> list[Check]:
     return checks
 
 
-async def _ask_adapter(name: str, settings: DestinationSettings, source: str) -> list[Finding]:
+async def _ask_adapter(config: Config, name: str) -> list[Finding]:
     try:
         # A throwaway identity, so that nothing done here can fence a running relay's producer.
-        adapter = adapter_class(settings.type)(settings, Destination(name, uuid4(), source))
+        adapter = config.adapter(name, uuid4())
         try:
             async with asyncio.timeout(_DESTINATION_TIMEOUT):
                 await adapter.open()

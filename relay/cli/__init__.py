@@ -2,7 +2,22 @@
 
 import typer
 
-from outbox.relay.cli import doctor, init, jobs, listing, migrate, relay, schemas, status, story
+from outbox.relay.cli import (
+    changes,
+    destinations,
+    doctor,
+    init,
+    jobs,
+    listing,
+    migrate,
+    prune,
+    relay,
+    repair,
+    replay,
+    schemas,
+    status,
+    story,
+)
 from outbox.relay.cli.failures import one_line_errors
 
 app = typer.Typer(
@@ -25,6 +40,15 @@ app.command()(relay.relay)
 app.command()(status.status)
 app.command("list")(listing.list_events)
 app.command("show")(story.show_event)
+app.command()(replay.replay)
+app.command()(repair.retry)
+app.command()(repair.discard)
+app.command()(repair.resolve)
+app.command()(destinations.pause)
+app.command()(destinations.resume)
+app.command()(destinations.forget)
+app.command()(prune.prune)
+app.command()(changes.changes)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(schemas.app, name="schemas")
 

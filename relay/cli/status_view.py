@@ -26,19 +26,19 @@ def render(status: Status) -> Group:
     for column in counts.columns[1:]:
         column.no_wrap = True
     notes = [
-        (cell(name, "bold"), note)
+        Text.assemble(cell(f"{name}: ", "bold"), note)
         for name, destination in status.destinations.items()
         for note in _notes(name, destination, status)
     ]
     if status.unrouted:
         advice = (
-            f"{plural(status.unrouted, 'event')} that no destination takes. "
-            "Add a route, or see `outbox list --state unrouted`."
+            f"No destination takes {plural(status.unrouted, 'event')}. "
+            "See `outbox list --state unrouted`."
         )
-        notes.append((cell("unrouted", "bold"), cell(advice, "yellow")))
+        notes.append(cell(advice, "yellow"))
     return Group(
         counts if status.destinations else cell("No destinations yet: start `outbox relay`."),
-        *(["", table(["", ""], notes)] if notes else []),
+        Group("", *notes) if notes else Group(),
         "",
         _relays(status.relays),
         cell(f"Unrouted: {status.unrouted:,}. As of {format_time(status.at)}.", "dim"),

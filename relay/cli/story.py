@@ -16,16 +16,23 @@ if TYPE_CHECKING:
     from rich.text import Text
 
     from outbox.relay.admin import Admin, Delivery, Story
-    from outbox.relay.admin.store import RecordedDestination
 
 _PAYLOAD_SHOWN = 4_000
 _ANSWER_SHOWN = 400
 _ATTEMPTS_SHOWN = 10
+# Each command has a line of its own, so that it can be copied.
 _REMEDIES = {
-    "dead": "Fix the cause and run `outbox retry --id {id}`, or give up with `outbox discard`.",
-    "in_doubt": "Ask the provider whether it happened, then run `outbox resolve --id {id}` "
-    "with --happened or --send-again.",
-    "unrouted": "No destination takes its topic. Add a route, or run `outbox discard --id {id}`.",
+    "dead": (
+        "Fix the cause and retry it, or give up on it:",
+        "  outbox retry {this}",
+        "  outbox discard {this}",
+    ),
+    "in_doubt": (
+        "Ask the provider whether it happened, then run one of:",
+        "  outbox resolve {this} --happened",
+        "  outbox resolve {this} --send-again",
+    ),
+    "unrouted": ("Add its topic to a destination, or give up on it:", "  outbox discard {this}"),
 }
 
 
@@ -48,13 +55,14 @@ def show_event(
         print_json(vars(story) | _payload_as_json(story.payload))
     else:
         show(table(["", ""], ((cell(k, "bold"), v) for k, v in _facts(story) if v is not None)))
-        recorded = {destination.name: destination for destination in admin.destinations()}
+        paused = {found.name for found in admin.destinations() if found.paused_at}
         for delivery in story.deliveries:
             say()
             show(_headline(delivery))
-            destination = recorded.get(delivery.destination or "")
-            if details := list(_details(story, delivery, destination)):
+            if details := list(_details(delivery)):
                 show(table(["", ""], ((f"  {label}", text) for label, text in details)))
+            for line in _next_steps(story, delivery, paused):
+                say(f"  {line}")
 
 
 def _payload_as_json(payload: bytes | None) -> dict[str, Any]:
@@ -102,9 +110,7 @@ def _headline(delivery: "Delivery") -> "Text":
     return cell(f"{name}{replay}: ", "bold").append(cell(state, STATE_STYLES[delivery.state]))
 
 
-def _details(
-    story: "Story", delivery: "Delivery", destination: "RecordedDestination | None"
-) -> Iterator[tuple[str, str]]:
+def _details(delivery: "Delivery") -> Iterator[tuple[str, str]]:
     attempts = delivery.attempts[-_ATTEMPTS_SHOWN:]
     if hidden := len(delivery.attempts) - len(attempts):
         yield "Earlier", f"{plural(hidden, 'attempt')}, which --json lists"
@@ -123,10 +129,16 @@ def _details(
     if head := delivery.waits_behind:
         reason = f": {head.error}" if head.error else ""
         yield "Waits behind", f"{head.id}, which is {head.state}{reason}"
-    if remedy := _REMEDIES.get(delivery.state):
-        yield "Next", remedy.format(id=story.id)
-    elif destination and destination.paused_at and delivery.state not in ("sent", "discarded"):
-        yield "Next", f"The destination is paused. Run `outbox resume {destination.name}`."
+
+
+def _next_steps(story: "Story", delivery: "Delivery", paused: set[str]) -> Iterator[str]:
+    this = f"--id {story.id}"
+    if sum(other.state in _REMEDIES for other in story.deliveries) > 1:
+        this += f" --destination {delivery.destination}"
+    for line in _REMEDIES.get(delivery.state, ()):
+        yield line.format(this=this)
+    if delivery.destination in paused and delivery.state not in ("sent", "discarded"):
+        yield f"The destination is paused. Run `outbox resume {delivery.destination}`."
 
 
 def _answer(status: int | None, body: bytes | None) -> str:
