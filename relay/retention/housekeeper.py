@@ -24,7 +24,8 @@ __all__ = ["Housekeeper", "keep_house"]
 log = logging.getLogger("outbox.relay")
 
 _LIMIT_WAITS = """
-SELECT set_config('lock_timeout', '2s', true), set_config('statement_timeout', %(timeout)s, true)
+SELECT set_config('lock_timeout', '2s', true) AS lock_timeout,
+       set_config('statement_timeout', %(timeout)s, true) AS statement_timeout
 """
 
 # BETWEEN, so that a clock that was set back does not stop the work.

@@ -1,6 +1,6 @@
 """The locks under which "everyone has finished with this event" stays true.
 
-Each batch of housekeeping holds them, and so does whoever creates or cancels a replay. They come
+Each batch of housekeeping holds them, and so does whoever creates a replay. They come
 before the lock on a destination's queues, end with the transaction, and hold up no application.
 """
 

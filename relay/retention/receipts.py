@@ -34,9 +34,14 @@ _MERGE = f"""
 WITH gone AS (
     DELETE FROM {{schema}}.receipt WHERE id = ANY (ARRAY(
         SELECT r.id FROM ({_AUDITED}) d CROSS JOIN LATERAL (
+            -- A batch runs on to the end of its last minute.
+            SELECT date_trunc('minute', max(at)) + interval '1 minute' AS before FROM (
+                SELECT at FROM {{schema}}.receipt
+                WHERE destination = d.id AND NOT merged AND at < d.before
+                ORDER BY at LIMIT %(limit)s) oldest
+        ) batch CROSS JOIN LATERAL (
             SELECT id FROM {{schema}}.receipt
-            WHERE destination = d.id AND NOT merged AND at < d.before
-            ORDER BY at LIMIT %(limit)s) r))
+            WHERE destination = d.id AND NOT merged AND at < batch.before OFFSET 0) r))
     RETURNING destination, lanes, seqs, at, sent, acknowledged_at
 ), made AS (
     INSERT INTO {{schema}}.receipt (destination, lanes, seqs, at, sent, acknowledged_at, merged)
