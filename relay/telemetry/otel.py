@@ -47,7 +47,7 @@ class Sdk:
         self.max_links = SpanLimits().max_links or 1
 
     def close(self) -> None:
-        """Exports what is left, unless a dead collector would make that outlast the grace period."""
+        """Exports what is left, without letting a dead collector use up the grace period."""
         deadline = time.monotonic() + _FLUSH_SECONDS
         flushes = [
             threading.Thread(target=shutdown, daemon=True)

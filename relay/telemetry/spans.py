@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from opentelemetry.context import Context
 from opentelemetry.trace import Link, SpanKind, StatusCode, Tracer, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from pydantic import SecretStr
 
 from outbox.adapters.outcomes import Failure, NotSent
 from outbox.adapters.settings import DestinationSettings
@@ -52,7 +53,8 @@ class SendSpans:
         self._destination = destination
         self._attributes = messaging_attributes(destination, settings.type)
         # The rest of a URL can hold a secret.
-        if host := urlsplit(str(getattr(settings, "url", ""))).hostname:
+        url = getattr(settings, "url", None)
+        if isinstance(url, SecretStr) and (host := urlsplit(url.get_secret_value()).hostname):
             self._attributes["server.address"] = host
         self._own_spans = _Allowance(100)
         self._links = _Allowance(5_000)
