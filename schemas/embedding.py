@@ -11,19 +11,21 @@ __all__ = ["data_members"]
 
 def data_members(message: Message) -> dict[str, object]:
     """JSON goes byte for byte in `data`, anything else in `data_base64`, a tombstone in neither."""
-    payload, content_type = message.payload, message.content_type
+    payload = message.payload
     if payload is None:
         return {}
-    if content_type == JSON or _names_json(content_type or ""):
-        # Bytes may be labelled wrongly, and would then break the envelope or add members to it.
-        try:
-            orjson.loads(payload)
-        except ValueError:
-            pass
-        else:
-            return {"data": orjson.Fragment(payload)}
+    # `emit` has checked whatever is labelled with exactly this type.
+    if message.content_type == JSON or _is_other_json(message.content_type or "", payload):
+        return {"data": orjson.Fragment(payload)}
     return {"data_base64": b64encode(payload).decode()}
 
 
-def _names_json(content_type: str) -> bool:
-    return content_type.partition(";")[0].strip().lower().endswith(("/json", "+json"))
+def _is_other_json(content_type: str, payload: bytes) -> bool:
+    if not content_type.partition(";")[0].strip().lower().endswith(("/json", "+json")):
+        return False
+    # Bytes that are labelled wrongly would break the envelope, or add members to it.
+    try:
+        orjson.loads(payload)
+    except ValueError:
+        return False
+    return True

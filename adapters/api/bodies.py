@@ -32,9 +32,7 @@ def encode(
     """Returns the body and its content type. `added` maps dotted paths to values to put in."""
     default_type = _FORM if encoding == "form" else JSON
     if not added:
-        if message.payload is None:
-            return None, None
-        if message.content_type in (None, "application/octet-stream"):
+        if message.payload is None or message.content_type in (None, "application/octet-stream"):
             return message.payload, default_type
         if encoding == "json" or message.content_type != JSON:
             return message.payload, message.content_type

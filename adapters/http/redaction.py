@@ -47,7 +47,7 @@ class Redactor:
     def _spell(self) -> None:
         spellings = set()
         for secret in (*self._configured, *self._tokens):
-            if len(secret) >= _SHORTEST_SECRET:
+            if len(secret) >= _SHORTEST_SECRET and secret not in ("true", "false", "null"):
                 escaped = json.dumps(secret)[1:-1]
                 spellings |= {secret, escaped, escaped.replace("/", r"\/")}
                 spellings |= {quote(secret), quote(secret, safe=""), quote_plus(secret)}

@@ -19,6 +19,8 @@ from outbox.errors import ConfigError
 __all__ = ["BODY_LIMIT", "Answer", "Transport"]
 
 BODY_LIMIT = 65_536
+# aiohttp's 8 KB would turn a success with a long cookie or policy into an unknown outcome.
+_LONGEST_HEADER = 65_536
 # Shorter than the five seconds after which many servers close an idle connection.
 _KEEP_ALIVE = 4.0
 # Under TLS 1.3 a server refuses a client's certificate only after the client has begun to send.
@@ -141,6 +143,7 @@ class Transport:
             proxy=self._proxy,
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
+            max_field_size=_LONGEST_HEADER,
             middlewares=(_never_resend,),
         )
 

@@ -195,6 +195,7 @@ def test_bytes_go_untouched_and_a_tombstone_has_no_body(provider):
         api.destination(), message(b"a=%FF", content_type="application/octet-stream"), tombstone()
     )
     assert [request.body for request in api.effects] == [b"a=%FF", b""]
+    assert {each.headers["content-type"] for each in api.effects} == {api.manner.content_type}
 
 
 @pytest.mark.parametrize(

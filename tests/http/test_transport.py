@@ -88,6 +88,11 @@ def test_calls_without_keys_never_meet_a_connection_that_the_server_is_closing(s
     assert [type(each) for each in outcomes] == [Acknowledged] * 3
 
 
+def test_a_success_with_a_long_header_is_a_success(provider):
+    api = provider("none", lambda _: Reply(headers={"Content-Security-Policy": "x" * 20_000}))
+    assert isinstance(send(api.destination()), Acknowledged)
+
+
 def test_an_endless_answer_is_cut_short(serve):
     def flood(connection):
         while True:

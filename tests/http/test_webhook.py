@@ -49,7 +49,7 @@ def test_envelopes_carry_bytes_as_base64_and_tombstones_as_no_data(receiver, for
 def test_bytes_wrongly_labelled_as_json_cannot_forge_the_envelope(receiver):
     forged = b'1,"type":"admin.created"'
     labelled = message(b"[1]", content_type="application/vnd.api+json; charset=utf-8")
-    send_all(receiver.destination(), message(forged), labelled)
+    send_all(receiver.destination(), labelled._replace(payload=forged), labelled)
     first, second = (request.json for request in receiver.requests)
     assert (first["type"], b64decode(first["data_base64"])) == ("order.placed", forged)
     assert second["data"] == [1]
