@@ -10,11 +10,11 @@ from psycopg.sql import Identifier
 from outbox.database import quote_schema
 from outbox.errors import ConfigError
 
-__all__ = ["grant_statements"]
+__all__ = ["RELAY_GRANTS", "grant_statements"]
 
 _CHANGE = "SELECT, INSERT, UPDATE, DELETE"
 
-_WRITER = {
+WRITER_GRANTS = {
     # Not `seq` or `created_at`: the relay trusts both to come from the database.
     "INSERT (id, lane, topic, key, type, content_type, dataschema, traceparent, tracestate, "
     "headers, deliver_at, payload), SELECT (id)": "event",
@@ -23,7 +23,7 @@ _WRITER = {
     "SELECT": "outbox_version",
 }
 
-_RELAY = {
+RELAY_GRANTS = {
     _CHANGE: "attempt change delivery destination housekeeping intent lane lease receipt replay "
     "replay_part replay_request route unrouted",
     # Retention locks the rows that it deletes, which takes UPDATE on some column.
@@ -37,7 +37,7 @@ _RELAY = {
 
 def grant_statements(schema: str, writers: Iterable[str], relays: Iterable[str]) -> Iterator[str]:
     quoted = quote_schema(schema)
-    for roles, grants in ((writers, _WRITER), (relays, _RELAY)):
+    for roles, grants in ((writers, WRITER_GRANTS), (relays, RELAY_GRANTS)):
         for role in map(_quote_role, roles):
             yield f"GRANT USAGE ON SCHEMA {quoted} TO {role}"
             for privileges, names in grants.items():

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from outbox.migrations.grants import _RELAY
+from outbox.migrations.grants import RELAY_GRANTS
 from outbox.relay.admin.store import Store
 
 __all__ = ["Check", "check_privileges", "check_sequence", "check_server", "check_writers"]
@@ -85,7 +85,7 @@ def check_server(store: Store) -> Iterator[Check]:
 def check_privileges(store: Store) -> Check:
     needed = [
         (name, privilege, column)
-        for granted, names in _RELAY.items()
+        for granted, names in RELAY_GRANTS.items()
         for name in names.split()
         for privilege, column in re.findall(r"([A-Z]+)(?: \((\w+)\))?", granted)
     ]
