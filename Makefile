@@ -32,7 +32,7 @@ bench: servers
 	$(BIN)/python -m tests.bench $(ARGS)
 
 servers: .venv/.dev
-	@$(NEED) postgres pgbouncer java maven openssl git
+	@$(NEED) postgres pgbouncer java maven openssl git ps
 	$(BIN)/python -m tests.rig.kafka
 
 $(BIN)/pip:

@@ -4,6 +4,7 @@ import typer
 
 from outbox.relay.cli import (
     changes,
+    demo,
     destinations,
     doctor,
     init,
@@ -33,6 +34,7 @@ def _describe() -> None:
     """A transactional outbox for PostgreSQL."""
 
 
+app.command()(demo.demo)
 app.command()(init.init)
 app.command()(migrate.migrate)
 app.command()(doctor.doctor)

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import psycopg
 
+from outbox.errors import OutboxError
 from outbox.relay.demo.process import Child, Scratch, reserve_port
 
 __all__ = ["PostgresError", "ThrowawayPostgres", "find_binaries", "hand_over", "unprivileged"]
@@ -27,7 +28,7 @@ _INSTALLATIONS = (
 )
 
 
-class PostgresError(Exception):
+class PostgresError(OutboxError):
     """The throwaway server could not be found or started."""
 
 

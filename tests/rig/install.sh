@@ -20,6 +20,7 @@ for need in "$@"; do
     postgres) has_postgres || missing="$missing postgresql" ;;
     java) has javac || missing="$missing default-jdk-headless" ;;
     maven) has mvn || missing="$missing maven" ;;
+    ps) has ps || missing="$missing procps" ;;
     venv)
         if ! "$PYTHON" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
             echo "Python 3.11 or later is needed. Name it: make PYTHON=python3.12 ..." >&2

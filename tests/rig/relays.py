@@ -1,5 +1,6 @@
 """The `outbox` command and its relays, as processes."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -60,7 +61,7 @@ class Relays:
 
     def __init__(self, folder):
         self._folder = Path(folder)
-        self._configs = 0
+        self._numbers = itertools.count(1)
         self.started = []
 
     def __enter__(self):
@@ -72,8 +73,7 @@ class Relays:
 
     def write_config(self, config):
         """Write a dict as an outbox.toml, and return its path."""
-        self._configs += 1
-        path = self._folder / f"outbox-{self._configs}.toml"
+        path = self._folder / f"outbox-{next(self._numbers)}.toml"
         path.write_text(tomli_w.dumps(config))
         return path
 
