@@ -1,10 +1,9 @@
 """An event as a CloudEvent 1.0: its attributes, and the structured JSON encoding."""
 
-from base64 import b64encode
-
 import orjson
 
-from outbox.schemas.message import JSON, Message
+from outbox.schemas.embedding import data_members
+from outbox.schemas.message import Message
 
 __all__ = ["STRUCTURED", "attributes", "structured"]
 
@@ -30,10 +29,4 @@ def attributes(message: Message, source: str) -> dict[str, str]:
 
 def structured(message: Message, source: str) -> bytes:
     """The whole event as JSON. A JSON payload is embedded byte for byte, any other as base64."""
-    event: dict[str, object] = {**attributes(message, source)}
-    if message.payload is not None:
-        if message.content_type == JSON:
-            event["data"] = orjson.Fragment(message.payload)
-        else:
-            event["data_base64"] = b64encode(message.payload).decode()
-    return orjson.dumps(event)
+    return orjson.dumps(attributes(message, source) | data_members(message))

@@ -41,7 +41,7 @@ class Transactions:
         in_thread(consumer.close)
 
     async def fence(self) -> None:
-        """Ends the open transaction of any earlier producer with this id, and all its later ones."""
+        """Ends the open transaction of any earlier producer with this id, and bars its next."""
         await self._call("start transactions", self.client.producer.init_transactions)
 
     def begin(self) -> None:
