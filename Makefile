@@ -28,7 +28,7 @@ lint: .venv/.dev
 soak: servers
 	$(BIN)/python -m tests.faults $(ARGS) $(SEEDS)
 
-bench: servers
+bench: servers .venv/.bench
 	$(BIN)/python -m tests.bench $(ARGS)
 
 servers: .venv/.dev
@@ -41,6 +41,10 @@ $(BIN)/pip:
 
 .venv/.product: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.bench: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[bench]'
 	@touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip

@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m tests.bench --help`. Each module in suites/ registers its own."""

@@ -1,0 +1,1 @@
+"""The contenders other than the relay, each a program of its own."""
