@@ -87,8 +87,8 @@ class BatchAdapter(Adapter[SettingsT]):
         No event may arrive unless each earlier one with its topic and key has. The relay makes one
         call at a time, and cancels it only before `close`. The call must bound its own waits.
 
-        A `token` is given under `exactly_once`. The acknowledged events and the token are then
-        committed together, and no other event is. If the commit's outcome cannot be learnt, raise.
+        A `token` is given under `exactly_once`. Either every event is then committed together with
+        the token, or none is. If the commit's outcome cannot be learnt, raise.
         """
         raise NotImplementedError
 

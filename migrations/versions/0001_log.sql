@@ -68,6 +68,9 @@ CREATE UNLOGGED TABLE {schema}.lease (
     server_started_at timestamptz NOT NULL DEFAULT pg_postmaster_start_time(),
     joined_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     expires_at timestamptz NOT NULL,
+    -- The latest failure that no single event could be blamed for.
+    last_failure_at timestamptz,
+    -- Set while the circuit breaker is open.
     failing_since timestamptz,
     problem text
 ) WITH (fillfactor = 50);
@@ -113,7 +116,7 @@ CREATE TABLE {schema}.delivery (
     -- `tries` counts every failed send, `attempts` those that were the event's own fault.
     tries integer NOT NULL DEFAULT 0,
     attempts integer NOT NULL DEFAULT 0,
-    -- Times that the process died while sending nothing but this event.
+    -- Times in a row that the process died while it was watching this event being sent.
     crashes integer NOT NULL DEFAULT 0,
     lane smallint NOT NULL,
     -- An earlier call may have had its effect.
@@ -129,11 +132,13 @@ CREATE TABLE {schema}.delivery (
     CONSTRAINT delivery_pkey PRIMARY KEY (seq, destination, replay)
 );
 CREATE SEQUENCE {schema}.delivery_position OWNED BY {schema}.delivery.position;
-CREATE INDEX delivery_due ON {schema}.delivery (destination, lane, due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX delivery_due ON {schema}.delivery (destination, lane, due_at, seq)
+    WHERE due_at IS NOT NULL;
 CREATE INDEX delivery_queue ON {schema}.delivery (destination, key, topic, position)
     WHERE position IS NOT NULL;
 CREATE INDEX delivery_unfinished ON {schema}.delivery (destination, state, seq)
     WHERE state NOT IN ('sent', 'discarded');
+CREATE INDEX delivery_discarded ON {schema}.delivery (destination, seq) WHERE state = 'discarded';
 
 -- The history of a delivery. An event acknowledged at once on the fast path has none.
 CREATE TABLE {schema}.attempt (

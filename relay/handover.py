@@ -1,0 +1,67 @@
+"""Gets every relay off a destination's lanes, so that its routes or queues can be changed."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from psycopg import Connection, Cursor
+
+from outbox.database import quote_schema
+
+# Enough for a call with the default timeout to finish.
+_PATIENCE = 20.0
+
+# Renewed while waiting, so that it lapses by itself if this process dies.
+_ASK = """
+UPDATE {schema}.destination SET handover_until = clock_timestamp() + interval '3 seconds'
+WHERE id = ANY (%(destinations)s)
+"""
+_STILL_HELD = """
+SELECT FROM {schema}.lane JOIN {schema}.lease ON token = owner
+WHERE lane.destination = ANY (%(destinations)s) AND expires_at > clock_timestamp()
+  AND server_started_at = pg_postmaster_start_time()
+LIMIT 1
+"""
+# The update also locks the destinations against relays joining.
+_CLEAR = "UPDATE {schema}.destination SET handover_until = NULL WHERE id = ANY (%(destinations)s)"
+_END_LEASES = "DELETE FROM {schema}.lease WHERE destination = ANY (%(destinations)s)"
+
+
+def execute(
+    connection: Connection[Any],
+    schema: str,
+    statement: str,
+    params: Mapping[str, Any] | None = None,
+) -> Cursor[Any]:
+    return connection.execute(statement.format(schema=quote_schema(schema)).encode(), params)
+
+
+@contextlib.contextmanager
+def handed_over(
+    connection: Connection[Any], schema: str, destinations: Sequence[int]
+) -> Iterator[None]:
+    """A transaction during which no relay works on the destinations, and routes stand still.
+
+    Relays first get time to finish their sends, so nothing is repeated or put in doubt. Any that
+    has not let go by then is fenced. All of them start afresh from the database afterwards.
+    """
+    params = {"destinations": list(destinations)}
+    deadline = time.monotonic() + _PATIENCE
+    while destinations and time.monotonic() < deadline:
+        execute(connection, schema, _ASK, params)
+        if execute(connection, schema, _STILL_HELD, params).fetchone() is None:
+            break
+        time.sleep(0.05)
+    with connection.transaction():
+        connection.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
+        connection.execute("SET LOCAL jit = off")
+        execute(connection, schema, "LOCK TABLE {schema}.route IN EXCLUSIVE MODE")
+        fence(connection, schema, destinations)
+        yield
+
+
+def fence(connection: Connection[Any], schema: str, destinations: Sequence[int]) -> None:
+    params = {"destinations": list(destinations)}
+    execute(connection, schema, _CLEAR, params)
+    execute(connection, schema, _END_LEASES, params)
