@@ -107,6 +107,7 @@ def script(plan: Plan) -> str:
     context.run_migrations(execute=execute, schema=quote_schema(plan.schema))
     for statement in grant_statements(plan.schema, plan.writers, plan.relays):
         execute(statement)
+    execute("SET LOCAL lock_timeout TO DEFAULT")
     return output.getvalue()
 
 

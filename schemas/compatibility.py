@@ -5,6 +5,7 @@ Whatever cannot be shown to be safe counts as breaking.
 """
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,6 +15,7 @@ __all__ = ["breaking_changes", "references", "resolve"]
 
 Schema = dict[str, Any]
 
+_MOST_CHANGES = 50
 _NOTES = {
     *("title", "description", "examples", "default", "deprecated", "readOnly", "writeOnly"),
     *("$comment", "$schema", "$id", "$defs", "definitions", "discriminator"),
@@ -64,19 +66,22 @@ class _Comparison:
     def __init__(self, old_root: Schema, new_root: Schema) -> None:
         self._old_root = old_root
         self._new_root = new_root
-        self._under_way: set[tuple[str, str]] = set()
+        # Pairs found safe, or taken as safe while a recursive schema's comparison is under way.
+        self._safe: dict[str, None] = {}
+        self._unsafe: dict[str, list[str]] = {}
 
     def compare(self, old: Any, new: Any, path: str) -> list[str]:
-        # A recursive schema comes back to a pair that is being compared.
-        if (pair := (repr(old), repr(new))) in self._under_way:
-            return []
-        self._under_way.add(pair)
-        try:
-            return list(
-                self._changes(_plain(self._old_root, old), _plain(self._new_root, new), path)
-            )
-        finally:
-            self._under_way.remove(pair)
+        old, new = _plain(self._old_root, old), _plain(self._new_root, new)
+        pair = repr((old, new))
+        if pair not in self._safe and pair not in self._unsafe:
+            known = len(self._safe)
+            self._safe[pair] = None
+            if changes := list(islice(self._changes(old, new, ""), _MOST_CHANGES)):
+                self._unsafe[pair] = changes
+                # Whatever was found safe meanwhile may have relied on this pair.
+                while len(self._safe) > known:
+                    self._safe.popitem()
+        return [path + change for change in self._unsafe.get(pair, ())]
 
     def _changes(self, old: Schema | None, new: Schema | None, path: str) -> Iterator[str]:
         if new is None:
@@ -142,6 +147,8 @@ def _plain(root: Schema, node: Any) -> Schema | None:
     followed = set()
     while not isinstance(node, bool):
         rules = {k: v for k, v in node.items() if k not in _NOTES and not k.startswith("x-")}
+        if rules.keys() == {"oneOf"} and "discriminator" in node:
+            return {"anyOf": rules["oneOf"]}  # Its alternatives cannot overlap.
         if rules.keys() == {"allOf"} and len(rules["allOf"]) == 1:
             node = rules["allOf"][0]
         elif rules.keys() == {"$ref"} and rules["$ref"] not in followed:
@@ -157,8 +164,8 @@ def _plain(root: Schema, node: Any) -> Schema | None:
 
 def _branches(schema: Schema) -> list[Any]:
     """The alternatives, if the schema is nothing but a choice."""
-    if schema.keys() in ({"anyOf"}, {"oneOf"}):
-        return list(*schema.values())
+    if schema.keys() == {"anyOf"}:
+        return list(schema["anyOf"])
     if isinstance(schema.get("type"), list):
         return [schema | {"type": each} for each in schema["type"]]
     return []

@@ -73,8 +73,8 @@ def from_kafka(message: KafkaMessage) -> ReceivedEvent:
             fields |= _structured(message.value())
         elif "id" in headers:
             fields |= {"id": fields["headers"].pop("id"), "type": headers.get("type")}
-        else:
-            raise ValueError("it has no ce_id or id header, so nothing identifies it")
+        if not fields.get("id"):
+            raise ValueError("it has no event id, in a ce_id or id header or in an envelope")
         return ReceivedEvent(**fields)
 
 
@@ -107,7 +107,8 @@ def from_webhook(
             fields |= _structured(body)
         else:
             fields["payload"] = bytes(body) or None
-        return ReceivedEvent(**fields | {"id": headers["webhook-id"]})
+        fields["id"] = headers["webhook-id"]
+        return ReceivedEvent(**fields)
 
 
 def _verify(headers: Mapping[str, str], body: bytes, secrets: list[str], tolerance: float) -> None:
@@ -147,8 +148,8 @@ def _attributes(given: Mapping[str, Any]) -> dict[str, Any]:
     names = {"datacontenttype": "content_type", "partitionkey": "key"}
     same = ("id", "type", "source", "time", "dataschema", "traceparent", "tracestate")
     fields = {names.get(n, n): given[n] for n in (*same, *names) if given.get(n) is not None}
-    if not all(isinstance(value, str) for value in fields.values()) or fields.get("id") == "":
-        raise ValueError("an attribute is empty or not a string")
+    if not all(isinstance(value, str) for value in fields.values()):
+        raise ValueError("an attribute is not a string")
     if "time" in fields:
         fields["time"] = datetime.fromisoformat(fields["time"])
     return fields
@@ -156,7 +157,9 @@ def _attributes(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _structured(body: bytes) -> dict[str, Any]:
     envelope = orjson.loads(body)
-    return {"id": envelope["id"]} | _data(envelope, body) | _attributes(envelope)
+    if not isinstance(envelope, dict) or "specversion" not in envelope:
+        raise ValueError("it is not a CloudEvent")
+    return _data(envelope, body) | _attributes(envelope)
 
 
 def _data(envelope: Mapping[str, Any], body: bytes) -> dict[str, Any]:

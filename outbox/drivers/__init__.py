@@ -59,7 +59,7 @@ async def run_async(tx: AsyncTx, work: Callable[[Transaction], T], *, writes: bo
     return await greenlet_spawn(lambda: work(_open(tx, True, writes)))
 
 
-def _open(tx: object, awaited: bool, writes: bool) -> Transaction:
+def _open(tx: Any, awaited: bool, writes: bool) -> Transaction:
     transaction = _opener(tx.__class__, awaited)(tx)
     if writes:
         transaction.require_open()

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from contextlib import contextmanager
+from contextvars import copy_context
 
 import psycopg
 from sqlalchemy import NullPool, create_engine, make_url, text
@@ -55,7 +56,11 @@ class App:
         async def finish():
             return await result
 
-        return self._loop.run(finish()) if inspect.isawaitable(result) else result
+        return (
+            self._loop.run(finish(), context=copy_context())
+            if inspect.isawaitable(result)
+            else result
+        )
 
     def call(self, owner, name, *arguments, **options):
         """Calls the sync or the async form, whichever suits `tx`."""
