@@ -12,6 +12,8 @@ from pathlib import Path
 from tests.rig.docs import ROOT
 from tests.rig.relays import environment
 
+_BASE_PYTHON = Path(sys.executable).resolve()
+_IN_USE = ["outbox.relay.cli", "outbox.relay.process", "outbox.adapters.kafka", "alembic.command"]
 INSTRUCTIONS = [
     line.split(maxsplit=1)
     for line in re.sub(r"\\\n", "", (ROOT / "Dockerfile").read_text()).splitlines()
@@ -50,6 +52,8 @@ class Image:
             return text.replace(installed, f"{root}{installed}")
 
         clean = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "VIRTUAL_ENV"))}
+        # Compiling every module is most of an install, so only those in use are compiled, below.
+        clean["PIP_NO_COMPILE"] = "false"  # pip reads its negative options this way round.
         for name, command in INSTRUCTIONS:
             if name == "RUN":
                 command = re.sub(r"^python ", f"{python} ", relocate(command))
@@ -58,11 +62,10 @@ class Image:
                 assert step.returncode == 0, f"{command}\n{step.stderr.decode()}"
         shutil.rmtree(source)
         variables = relocate(instruction("ENV")).replace("$PATH", os.defpath).split()
-        variables = dict(pair.split("=") for pair in variables)
-        return cls(variables | libraries, json.loads(instruction("ENTRYPOINT")), os.getuid() == 0)
-
-
-_BASE_PYTHON = Path(sys.executable).resolve()
+        variables = dict(pair.split("=") for pair in variables) | libraries
+        warm_up = ["python", "-c", f"import {', '.join(_IN_USE)}"]
+        subprocess.run(warm_up, env=variables, cwd=root, umask=0o022, check=True)
+        return cls(variables, json.loads(instruction("ENTRYPOINT")), os.getuid() == 0)
 
 
 def _python_for(user, folder):

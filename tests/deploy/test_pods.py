@@ -59,15 +59,18 @@ def test_an_install_and_a_rolling_upgrade_under_load_deliver_each_event_once_in_
         # Hooks run before the release's ConfigMap exists.
         assert node.start([], release.find("Job", "migrate")).wait() == 0
 
-    def start_relay(release):
-        pod = node.start(release, release.find("Deployment"))
+    def start(release):
+        return node.start(release, release.find("Deployment"))
+
+    def wait_until_ready(pod):
         for probe in ("startup", "readiness", "liveness"):
-            wait_until(lambda probe=probe: pod.probe(probe), 60)
+            wait_until(lambda probe=probe: pod.probe(probe), 90, interval=0.1)
         assert Path(f"/proc/{pod.pid}").stat().st_uid != 0
         return pod
 
     def wait_until_sending(pod):
-        wait_until(lambda: sum(Scrape(f"{pod.ip}:{port}").values("outbox_events_sent_total")), 60)
+        sent = "outbox_events_sent_total"
+        wait_until(lambda: sum(Scrape(f"{pod.ip}:{port}").values(sent)), 60, interval=0.2)
 
     stop = threading.Event()
     with (
@@ -79,12 +82,12 @@ def test_an_install_and_a_rolling_upgrade_under_load_deliver_each_event_once_in_
         load = pool.submit(write_until, stop, blank_db, topic)
         try:
             replicas = first.find("Deployment")["spec"]["replicas"]
-            old_pods = [start_relay(first) for _ in range(replicas)]
+            old_pods = list(pool.map(wait_until_ready, [start(first) for _ in range(replicas)]))
             for pod in old_pods:
                 wait_until_sending(pod)
             migrate(second)
             for pod in old_pods:
-                replacement = start_relay(second)
+                replacement = wait_until_ready(start(second))
                 assert pod.delete() == 0
                 wait_until_sending(replacement)
         finally:
