@@ -3,7 +3,7 @@
 import math
 import os
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from http.client import responses
 from typing import Any, NamedTuple
 
@@ -25,6 +25,9 @@ _LONGEST_HEADER = 65_536
 _KEEP_ALIVE = 4.0
 # Under TLS 1.3 a server refuses a client's certificate only after the client has begun to send.
 _HANDSHAKE_ALERTS = ("ALERT_CERTIFICATE", "ALERT_BAD_CERTIFICATE", "ALERT_UNKNOWN_CA")
+# aiohttp writes a request in one piece, and says this in place of writing it. The same class of
+# error with any other text can follow the write.
+_NOT_WRITTEN = "Cannot write to closing transport"
 
 
 class Answer(NamedTuple):
@@ -115,7 +118,7 @@ class Transport:
         except _NotConnectedError as error:
             return self._unreachable(url, error)
         except (_NoAnswerError, aiohttp.ClientError, OSError) as error:
-            if _refused_our_certificate(error):
+            if _never_arrived(error):
                 return self._unreachable(url, error)
             return Unknown(f"no answer from {url.host_port_subcomponent}: {self._describe(error)}")
         try:
@@ -188,17 +191,24 @@ async def _read(response: aiohttp.ClientResponse) -> Answer:
     return Answer(response.status, response.headers, body, interrupted)
 
 
-def _tls_error(error: BaseException | None) -> ssl.SSLError | None:
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error:
-        if isinstance(error, ssl.SSLError) and not isinstance(error, aiohttp.ClientError):
-            return error
+        yield error
         error = error.__cause__
-    return None
 
 
-def _refused_our_certificate(error: BaseException) -> bool:
+def _tls_error(error: BaseException) -> ssl.SSLError | None:
+    causes = (each for each in _causes(error) if not isinstance(each, aiohttp.ClientError))
+    return next((each for each in causes if isinstance(each, ssl.SSLError)), None)
+
+
+def _never_arrived(error: BaseException) -> bool:
+    """Whether an error on an open connection proves that the server got no request."""
     reason = getattr(_tls_error(error), "reason", None) or ""
-    return any(alert in reason for alert in _HANDSHAKE_ALERTS)
+    return any(alert in reason for alert in _HANDSHAKE_ALERTS) or any(
+        isinstance(cause, aiohttp.ClientConnectionResetError) and cause.args == (_NOT_WRITTEN,)
+        for cause in _causes(error)
+    )
 
 
 def _tls_context(settings: HttpSettings) -> ssl.SSLContext | bool:

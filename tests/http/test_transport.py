@@ -193,8 +193,10 @@ def test_a_refused_client_certificate_puts_nothing_in_doubt(serve, authority, tm
 
     table = keyless(serve(RawServer(refuse)).url.replace("http", "https"), ca_file=authority.cert)
     stranger = Authority(tmp_path / "other").issue("client")
-    for outcome in (send(table), send(table | {"client_cert": stranger.pem})):
-        assert isinstance(outcome, Unavailable) and "TLS failed" in outcome.reason
+    # The refusal races the request, so try often enough to see both orders.
+    for each in (table, table | {"client_cert": stranger.pem}):
+        outcomes = send_all(each, *(message() for _ in range(20)))
+        assert {type(outcome) for outcome in outcomes} == {Unavailable}
 
 
 @pytest.mark.parametrize("name", ["ca_file", "client_cert"])
