@@ -38,19 +38,11 @@ CROSS JOIN LATERAL (
     ) e WHERE {condition} LIMIT %(batch)s
 ) e
 """
-# Filtering outside the ordered subquery keeps a poor estimate from sorting the whole log.
-_BY_SEQ = """
-SELECT e.seq FROM (
-    SELECT * FROM {{schema}}.event e WHERE {bounds} ORDER BY e.seq {direction} OFFSET 0
-) e WHERE {condition} LIMIT %(batch)s
-"""
 _BY_TIME = """
-SELECT e.seq, e.created_at FROM (
-    SELECT * FROM {{schema}}.event e
-    WHERE {period} AND (%(after_seq)s::bigint IS NULL
-                        OR (e.created_at, e.seq) {beyond} (%(after_time)s, %(after_seq)s))
-    ORDER BY e.created_at {direction}, e.seq {direction} OFFSET 0
-) e WHERE {condition} ORDER BY e.created_at {direction}, e.seq {direction} LIMIT %(batch)s
+SELECT e.seq, e.created_at FROM {{schema}}.event e
+WHERE {condition} AND (%(after_seq)s::bigint IS NULL
+                       OR (e.created_at, e.seq) {beyond} (%(after_time)s, %(after_seq)s))
+ORDER BY e.created_at {direction}, e.seq {direction} LIMIT %(batch)s
 """
 _OFF_THE_FAST_PATH = """
 SELECT v.seq FROM {{schema}}.delivery v
@@ -133,18 +125,24 @@ def candidates(store: Store, where: Filter, *, newest_first: bool) -> Iterator[l
         if where.destinations:
             condition += f" AND {_ROUTED_THERE}"
         parts = {"bounds": _BOUNDS, "condition": condition, "direction": direction}
-        if where.ids:
-            found = _FROM_TABLE.format(table="event", page=page, **parts)
-        elif where.keys:
+        if where.keys and not where.ids:
             found = _BY_KEY.format(**parts)
-        elif by_time := bool(where.since or where.until):
-            period = event_conditions(Filter(since=where.since, until=where.until)).text
-            found = _BY_TIME.format(period=period, beyond="<" if newest_first else ">", **parts)
+        elif by_time := bool(where.since or where.until) and not where.ids:
+            found = _BY_TIME.format(beyond="<" if newest_first else ">", **parts)
         else:
-            found = _BY_SEQ.format(**parts)
+            found = _FROM_TABLE.format(table="event", page=page, **parts)
     query = found if by_time else f"SELECT DISTINCT seq FROM ({found}) found {page}"
+    walks_the_log = not (_has_few_states(where) or where.ids)
 
-    while rows := store.execute(query, parameters).fetchall():
+    def next_batch() -> list[Any]:
+        with store.transaction():
+            # On a poor estimate the planner would rather sort the whole log than walk an index.
+            store.execute(f"SET LOCAL enable_sort = {not walks_the_log}")
+            rows = store.execute(query, parameters).fetchall()
+            store.execute("SET LOCAL enable_sort = DEFAULT")
+        return rows
+
+    while rows := next_batch():
         yield [row.seq for row in rows]
         if len(rows) < parameters["batch"]:
             return

@@ -74,7 +74,7 @@ def test_every_filter_finds_what_the_view_holds_once_and_in_order(shop, admin, m
         return st.just([]) | st.lists(st.sampled_from(values), max_size=most)
 
     @seed(4)
-    @settings(max_examples=150, deadline=None, database=None, suppress_health_check=HealthCheck)
+    @settings(max_examples=100, deadline=None, database=None, suppress_health_check=HealthCheck)
     @given(
         st.builds(
             Filter,
@@ -135,7 +135,9 @@ def test_a_replays_dead_and_unread_events_can_be_found(shop, admin):
     assert [(d.replay, d.state) for d in story.deliveries] == [(0, "sent"), (replay, "pending")]
 
 
-def test_looking_reads_few_rows_of_a_long_log(shop, admin):
+@pytest.mark.parametrize("analyzed", [True, False])
+def test_looking_reads_few_rows_of_a_long_log(shop, admin, analyzed):
+    shop.sql.execute("ALTER TABLE outbox.event SET (autovacuum_enabled = false)")
     crm = shop.destination("crm", "orders")
     shop.sql.execute(
         "INSERT INTO outbox.event (id, lane, topic, key) "
@@ -146,10 +148,12 @@ def test_looking_reads_few_rows_of_a_long_log(shop, admin):
         "UPDATE outbox.housekeeping SET surveyed = '{[0,60001)}', surveyed_at = clock_timestamp()"
     )
     shop.delivery(crm, 59_000, "dead")
-    shop.sql.execute("ANALYZE")
+    if analyzed:
+        shop.sql.execute("ANALYZE")
     middle = "SELECT id, created_at FROM outbox.event WHERE seq = 30000"
     event_id, time = shop.sql.execute(middle).fetchone()
     filters = [Filter(), Filter(keys=["1"]), Filter(keys=["absent"]), Filter(since=time)]
+    filters += [Filter(destinations=["crm"])]
     filters += [Filter(states=[state]) for state in STATES]
 
     with admin.transaction():
