@@ -43,7 +43,7 @@ def test_a_call_is_in_doubt_once_the_provider_may_have_forgotten_its_key(relayed
         len(api.requests) > 1 and request.fields["n"] == "1" and MANNERS["stripe"].running
     )
     event, successor = relayed.emit({"n": 1}, key="k"), relayed.emit({"n": 2}, key="k")
-    relayed.start(api.destination(idempotency={"window": "3s"}, timeout="1s", retry=PATIENT))
+    relayed.start(api.destination(idempotency={"window": "3s"}, retry=PATIENT))
     relayed.wait_for(event, "in_doubt")
     calls = calls_for(api, 1)
     assert len(calls) > 1 and calls[-1].at - calls[0].at < 3
@@ -60,7 +60,7 @@ def test_a_key_that_expires_during_an_outage_is_not_used_again(relayed, provider
     api.script(LOST)
     api.gate = lambda request: 429 if api.effects and request.at < api.effects[0].at + 2.1 else None
     event = relayed.emit({"n": 1})
-    relayed.start(api.destination(idempotency={"window": "2s"}, timeout="1s"))
+    relayed.start(api.destination(idempotency={"window": "2s"}))
     relayed.wait_for(event, "in_doubt")
     relayed.let_another_through()
     assert api.count("n") == {"1": 1, "other": 1}
@@ -70,7 +70,7 @@ def test_an_outage_longer_than_the_window_puts_no_unsent_call_in_doubt(relayed, 
     api = provider("square")
     api.gate = lambda request: 401 if request.at < api.requests[0].at + 1.5 else None
     event = relayed.emit({"n": 1})
-    relayed.start(api.destination(idempotency={"window": "1s"}, timeout="900ms"))
+    relayed.start(api.destination(idempotency={"window": "1s"}))
     assert relayed.wait_for(event, "sent").attempts == 0
 
 
