@@ -42,8 +42,10 @@ WITH receipts AS (
             THEN 'unrouted'
         ELSE 'discarded' END AS state
     FROM {{schema}}.{table} e
-    LEFT JOIN {{schema}}.delivery v
-           ON v.seq = e.seq AND v.destination = %(destination)s AND v.replay = 0
+    -- OFFSET 0 forces a probe: on stale statistics a join can scan `delivery` for each event.
+    LEFT JOIN LATERAL (
+        SELECT state FROM {{schema}}.delivery
+        WHERE seq = e.seq AND destination = %(destination)s AND replay = 0 OFFSET 0) v ON true
     WHERE e.created_at <= %(as_of)s AND {condition} OFFSET 0
 )
 SELECT seq, state FROM judged WHERE state = ANY (%(states)s) OR state = 'unsent'

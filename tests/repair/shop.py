@@ -1,9 +1,13 @@
 """Real relays that send orders to a webhook and charges to an API without idempotency keys."""
 
 import json
+from collections import Counter
 
 from tests.http.fakes import SECRET
 from tests.http.relayed import QUICK, Relayed
+from tests.rig import wait_until
+
+OTHER = {"n": "other"}
 
 
 class Shop(Relayed):
@@ -39,4 +43,19 @@ class Shop(Relayed):
 
     def arrived(self, *, replayed=False):
         """The payloads that the webhook accepted, in order."""
-        return [r.json for r in self.crm.effects if ("outbox-replay" in r.headers) == replayed]
+        wanted = [r.json for r in self.crm.effects if ("outbox-replay" in r.headers) == replayed]
+        return [payload for payload in wanted if payload != OTHER]
+
+    def states(self):
+        query = "SELECT state FROM outbox.event_state WHERE type IS DISTINCT FROM 'other'"
+        return Counter(state for (state,) in self.sql.execute(query))
+
+    def wait_for_dead(self, count):
+        """A webhook's failures count against an event only while other events get through."""
+
+        def dead():
+            self.emit(OTHER, type="other")
+            query = "SELECT count(*) FROM outbox.delivery WHERE state = 'dead'"
+            return self.sql.execute(query).fetchone()[0]
+
+        wait_until(dead, 60, matches=lambda found: found == count, interval=0.1)

@@ -33,10 +33,11 @@ def test_relays_prune_under_load_and_keep_what_is_unsent_dead_or_unrouted(shop, 
         wait_until(lambda: len(shop.crm.effects) >= written - 300)
 
     rounds = written // 100
+    shop.wait_for_dead(1)
     shop.wait_for_states(dead=1, waiting=rounds - 1, pending=rounds, unrouted=rounds)
     assert sorted(shop.arrived()) == list(range(written))
-    assert tables.count("delivery") == admin.status().unrouted == rounds
-    wait_until(lambda: tables.count("unrouted") == rounds)
+    assert admin.status().unrouted == rounds
+    wait_until(lambda: tables.count("delivery") == tables.count("unrouted") == rounds)
 
     admin.resume("payments")
     shop.wait_for_states(dead=1, waiting=rounds - 1, unrouted=rounds)

@@ -10,13 +10,16 @@ from tests.http.fakes import LOST, Reply
 from tests.rig import wait_until
 from tests.rig.docs import code_block, code_blocks
 
+PENDING = "SELECT FROM outbox.event_state WHERE state = 'pending'"
+
 
 def test_retry_and_discard_release_their_keys_and_are_recorded(shop):
-    shop.crm.respond = lambda request: 400 if request.json.endswith("1") else None
+    shop.crm.respond = lambda request: 400 if request.json in ("a1", "b1") else None
     first = {key: shop.emit(f"{key}1", key=key) for key in "ab"}
     for payload in ("a2", "b2", "a3"):
         shop.emit(payload, key=payload[0])
     shop.open()
+    shop.wait_for_dead(2)
     shop.wait_for_states(dead=2, waiting=3)
     shop.crm.script()
 
@@ -100,7 +103,10 @@ def test_a_paused_destination_gets_nothing_until_it_is_resumed(shop, admin):
 def test_forgetting_a_topic_and_then_its_destination(shop, admin):
     shop.crm.respond = lambda request: 400 if request.json == "bad" else None
     events = [shop.emit("good", topic="refunds"), shop.emit("bad", topic="refunds")]
-    shop.drain()
+    relay = shop.open()
+    shop.wait_for_dead(1)
+    wait_until(lambda: not shop.sql.execute(PENDING).fetchall())
+    assert relay.term() == 0
     events += [shop.emit("late", topic="refunds"), shop.emit("order")]
 
     assert "refunds?" in shop.run("forget", "crm", "--topic", "refund", status=2).stderr

@@ -92,9 +92,13 @@ def test_replaying_to_an_api_needs_the_flag(shop):
     assert (len(shop.payments.effects), len(shop.crm.effects)) == (2, 1)
 
 
-def test_an_unrouted_event_counts_as_unrouted_until_it_is_really_sent(shop, admin):
+def test_an_unrouted_event_counts_as_unrouted_until_it_is_really_sent(shop, admin, tables):
     events = [shop.emit(n, topic="legacy") for n in (1, 2, 3)]
-    shop.drain()
+    shop.open(inbox_retention="1s")  # A short period makes housekeeping frequent.
+    wait_until(lambda: "crm" in admin.served_destinations())
+    admin.pause("crm")
+    held = f"lane WHERE owner IS NOT NULL AND destination = {admin.destination('crm').id}"
+    wait_until(lambda: not tables.count(held))
     assert shop.json("replay", "--destination", "crm", "--yes")["count"] == 0
 
     [dropped] = admin.replay(Filter(destinations=["crm"], ids=events[2:]))
@@ -103,7 +107,9 @@ def test_an_unrouted_event_counts_as_unrouted_until_it_is_really_sent(shop, admi
     assert admin.status().unrouted == 3
 
     shop.crm.respond = lambda request: 400 if request.json == 2 else None
-    shop.drain()
+    admin.resume("crm")
+    shop.wait_for_dead(1)
+    shop.wait_for(events[0], "sent")
     assert shop.arrived(replayed=True) == [1]
     assert [(row.state, row.destination) for row in map(shop.row, events)] == [
         ("sent", "crm"),
@@ -113,7 +119,7 @@ def test_an_unrouted_event_counts_as_unrouted_until_it_is_really_sent(shop, admi
     assert admin.replays()[0].state == "stuck"
 
     assert admin.discard(Filter(destinations=["crm"])) == 1
-    shop.drain()
+    wait_until(lambda: not tables.count("unrouted WHERE replay IS NOT NULL"))
     assert admin.status().unrouted == 2
 
 
