@@ -145,10 +145,10 @@ def test_when_the_events_cannot_be_written_the_changes_do_not_commit(engine, sql
 def test_an_interrupted_commit_leaves_no_changes_for_the_pools_next_user(engine, sql):
     def interrupt(connection, cursor, statement, *_):
         if ".event" in statement:
-            raise TimeoutError
+            raise LookupError
 
     event.listen(engine, "before_cursor_execute", interrupt)
-    with pytest.raises(TimeoutError), Session(engine) as session:
+    with pytest.raises(LookupError), Session(engine) as session:
         session.add(Order(id=2, state="without its event"))
         outbox.emit(session, "a", {})
         session.commit()
