@@ -30,6 +30,8 @@ class BatchSender(Sender):
         # Small events cost far more memory than their payloads.
         self.window = Room(shared.memory // 1_000, shared.memory)
         self.depth = self.window.events
+        # Half the window, so that the next batch is read while this one is in flight.
+        self.most_in_flight = self.window.events // 2
         self._queued: list[Message] = []
         self._flying: list[Message] = []
         self._before_culprit: int | None = None
@@ -64,8 +66,7 @@ class BatchSender(Sender):
         return taken
 
     def _batch_size(self) -> int:
-        # Half the window, so that the next batch is read while this one is in flight.
-        size = _CAREFUL_BATCH if self.careful else self.window.events // 2
+        size = _CAREFUL_BATCH if self.careful else self.most_in_flight
         size, self._before_culprit = self._before_culprit or size, None
         if self._pacer:
             size = min(size, self._pacer.burst)

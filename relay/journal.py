@@ -160,11 +160,13 @@ class Journal:
         self._wake()
         await waiter
 
+    def take_receipts(self) -> dict[int, Ranges]:
+        return self._passed.take(Ranges.span() - Ranges.of(sorted(self._unsettled)))
+
     async def flush(self) -> Entries:
         entries, self.next = self.next, Entries()
         self._dirty = False
-        receipts = self._passed.take(Ranges.span() - Ranges.of(sorted(self._unsettled)))
-        statements, params = self._transaction(entries, receipts)
+        statements, params = self._transaction(entries, self.take_receipts())
         if statements or entries.waiters:
             durable = [sql.COMMIT_SYNCHRONOUSLY] if entries.waiters else []
             self.unconfirmed = entries

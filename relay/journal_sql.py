@@ -65,10 +65,8 @@ FROM json_to_recordset(%(attempts)s) AS given (
     seq bigint, replay bigint, at float8, outcome text, error text, status integer, body text)
 """
 
-_REPLAYED = (
-    """json_to_recordset(%(replayed)s)
+_REPLAYED = """json_to_recordset(%(replayed)s)
     AS done (replay bigint, reach bigint, seqs int8multirange)"""
-)
 
 SUBTRACT_REPLAYED = f"""
 UPDATE {{schema}}.replay_part part SET seqs = part.seqs - done.seqs

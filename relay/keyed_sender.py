@@ -30,6 +30,7 @@ class KeyedSender(Sender):
         super().__init__(shared, lease, journal, wake)
         self.window = Room(max(2_000, self._settings.concurrency * 16), shared.memory)
         self.depth = 250
+        self.most_in_flight = self._settings.concurrency
         self.replay_share = 2
         self._chains: dict[Hashable, _Chain] = {}
         self._ready: deque[_Chain] = deque()
@@ -136,7 +137,7 @@ class KeyedSender(Sender):
         """Records the outcome and returns without yielding, so the key's rest can follow suit."""
         delivery = self._journal.delivery(message)
         started_at = self._shared.clock.now()
-        outcome: Outcome | None = self.policy.kills_the_relay(delivery)
+        outcome: Outcome | Failure | None = self.policy.kills_the_relay(delivery)
         if outcome is None and self.policy.seconds_to_call(delivery):
             if self._shared.adapter.key_window is not None or self.careful or delivery.crashes:
                 async with self._on_record([delivery]):

@@ -55,10 +55,11 @@ class Policy:
         left = (delivery.first_attempt_at or 0.0) + self._window - self._clock.now()
         return min(timeout, left) if left > min(timeout, self._window / 4) else 0.0
 
-    def kills_the_relay(self, delivery: Delivery) -> Rejected | None:
+    def kills_the_relay(self, delivery: Delivery) -> Failure | None:
         if delivery.crashes < _MOST_CRASHES:
             return None
-        return Rejected(f"the relay died {delivery.crashes} times while sending this event")
+        reason = f"the relay died {delivery.crashes} times while sending this event"
+        return Unknown(reason, repeatable=False) if delivery.uncertain else Rejected(reason)
 
     def unavailable(self, failure: Unavailable, *, certain: bool = False) -> None:
         reason = storable(failure.reason)

@@ -65,6 +65,7 @@ def adapter_errors() -> Iterator[None]:
 class Sender(ABC):
     window: Room
     """The most that it holds, queued and in flight together."""
+    most_in_flight: int
     depth: int
     """The most rows of one key's queue that are worth loading at once."""
     replay_share = 1

@@ -205,8 +205,8 @@ class Tenure:
 
     def _note_crashes(self, crashes: int) -> None:
         if crashes and self._proven_at is None:
-            # What killed the last owner was within a window's length of its last receipt.
-            self._proven_at = self.sender.settled + self.sender.window.events
+            # What killed the last owner was in flight, so it comes up again among the first.
+            self._proven_at = self.sender.settled + 2 * self.sender.most_in_flight
         self.sender.careful |= crashes >= _CRASHES_BEFORE_CARE
 
     def _note_survival(self) -> None:

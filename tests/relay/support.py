@@ -53,7 +53,8 @@ def wait_for_lanes(url, expected):
 
 
 def wait_for_data(receiver, expected, timeout=30):
-    wait_until(receiver.data, timeout, matches=lambda data: data == list(expected))
+    wait_until(lambda: len(receiver.effects), timeout, matches=len(expected).__le__)
+    assert receiver.data() == list(expected)
 
 
 def first_arrivals(numbers):

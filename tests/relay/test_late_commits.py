@@ -84,7 +84,8 @@ def test_a_writer_paused_between_drawing_seq_and_writing_is_waited_for(
     wait_until(lambda: query(db, "SELECT FROM outbox.lane WHERE owner IS NOT NULL"))
     slow = threading.Thread(target=emit, args=[db, [1]], kwargs={"topic": "slow"})
     slow.start()
-    stalled = "SELECT backend_xid FROM pg_stat_activity WHERE wait_event = 'advisory' AND datname = current_database()"
+    stalled = """SELECT backend_xid FROM pg_stat_activity
+                 WHERE wait_event = 'advisory' AND datname = current_database()"""
     assert wait_until(lambda: query(db, stalled)) == [(None,)]
     numbers = flow_until_a_later_gap_could_close(db, writer, receiver)
 

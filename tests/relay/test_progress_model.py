@@ -1,0 +1,168 @@
+"""Holes, lanes and receipts against a model of PostgreSQL's visibility rules."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from outbox.relay.db import Clock
+from outbox.relay.journal import Journal
+from outbox.relay.progress import Progress
+from outbox.relay.ranges import END, LaneRanges, Ranges
+from outbox.schemas.message import Message
+
+LANES = 3
+EVERY_LANE = 2**LANES - 1
+values = st.sets(st.integers(0, 20))
+masks = st.integers(1, EVERY_LANE)
+picks = st.integers(0, 1)
+
+
+def members(ranges):
+    return {seq for start, end in ranges for seq in range(start, end)}
+
+
+@settings(derandomize=True, deadline=None)
+@given(values, values)
+def test_ranges_behave_as_sets(first, second):
+    a, b = Ranges.of(sorted(first)), Ranges.of(sorted(second))
+    assert a | b == Ranges.of(sorted(first | second))
+    assert a & b == Ranges.of(sorted(first & second))
+    assert a - b == Ranges.of(sorted(first - second))
+    assert Ranges.parse(str(a)) == a
+    assert {seq for seq in range(22) if seq in a} == members(a) == first
+
+
+class ModelRelay:
+    def __init__(self):
+        self.lanes = 0
+        self.progress = Progress()
+        self.journal = Journal(None, Clock(), None, 1, lambda: None)
+        self.in_hand = []
+
+
+class Outbox(RuleBasedStateMachine):
+    """Writers draw, commit, roll back and unlock in any order while two relays trade lanes."""
+
+    def __init__(self):
+        super().__init__()
+        self.lane_of = {}
+        self.visible = set()
+        self.drawn = {}  # By each writer that holds the table's lock.
+        self.running = set()
+        self.writers = 0
+        self.preceded_by = {}
+        self.now = 0.0
+        self.relays = [ModelRelay(), ModelRelay()]
+        self.receipts = LaneRanges()
+        self.arrived = []
+        self.crashed = False
+
+    @rule(lane=st.integers(0, LANES - 1), which=st.integers(0, 3))
+    def draw(self, lane, which):
+        writer = sorted(self.running)[which] if which < len(self.running) else None
+        if writer is None:
+            writer = self.writers = self.writers + 1
+            self.running.add(writer)
+        seq = len(self.lane_of) + 1
+        self.lane_of[seq] = lane
+        self.preceded_by[seq] = self.visible | set(self.drawn.get(writer, ()))
+        self.drawn.setdefault(writer, []).append(seq)
+
+    @precondition(lambda self: self.running)
+    @rule(which=st.integers(0, 3), commit=st.booleans(), unlock=st.booleans())
+    def finish(self, which, commit, unlock):
+        writer = sorted(self.running)[-1 - which % len(self.running)]
+        self.running.remove(writer)
+        if commit:
+            self.visible.update(self.drawn[writer])
+        if unlock:
+            self.drawn = {w: seqs for w, seqs in self.drawn.items() if w in self.running}
+
+    @rule(pick=picks)
+    def list_writers(self, pick):
+        self.now += 1
+        listing = {f"3/{w}": w if w in self.running else None for w in self.drawn}
+        self.relays[pick].progress.note_writers(listing, self.now)
+
+    @rule(pick=picks, limit=st.integers(1, 6), listings=st.integers(0, 2))
+    def read(self, pick, limit, listings=1):
+        relay = self.relays[pick]
+        if not relay.lanes:
+            self.claim(pick, EVERY_LANE)
+        for _ in range(listings):
+            self.list_writers(pick)
+        if not set(relay.progress.awaited_xids) <= self.running:
+            return
+        unread = relay.progress.unread
+        seen = [seq for seq in sorted(self.visible) if seq in unread.of_any_lane()][:limit]
+        messages = [
+            Message(seq, self.lane_of[seq], "t", "k", "", None, "", None, None)
+            for seq in seen
+            if unread.holds(self.lane_of[seq], seq)
+        ]
+        end = seen[-1] + 1 if len(seen) == limit else END
+        relay.journal.passed(relay.progress.note_read(Ranges.of(seen), end), messages)
+        relay.in_hand += messages
+
+    @rule(pick=picks, count=st.integers(1, 4))
+    def acknowledge(self, pick, count):
+        relay = self.relays[pick]
+        sent, relay.in_hand = relay.in_hand[:count], relay.in_hand[count:]
+        for message in sent:
+            earlier = {s for s in self.preceded_by[message.seq] if self.lane_of[s] == message.lane}
+            assert earlier <= set(self.arrived), "overtaken"
+            assert self.crashed or message.seq not in self.arrived, "repeated"
+            self.arrived.append(message.seq)
+        relay.journal.acknowledge(sent)
+
+    @rule(pick=picks)
+    def write_receipts(self, pick):
+        for lanes, seqs in self.relays[pick].journal.take_receipts().items():
+            self.receipts.add(lanes, seqs)
+
+    @rule(pick=picks, wanted=masks)
+    def claim(self, pick, wanted):
+        if new := wanted & ~self.relays[0].lanes & ~self.relays[1].lanes:
+            self.relays[pick].lanes |= new
+            self.relays[pick].progress.add_lanes(new, self.receipts.groups)
+
+    @rule(pick=picks, lanes=masks)
+    def release(self, pick, lanes):
+        relay = self.relays[pick]
+        abandoned = [message for message in relay.in_hand if lanes >> message.lane & 1]
+        relay.in_hand = [message for message in relay.in_hand if message not in abandoned]
+        relay.lanes &= ~lanes
+        relay.progress.drop_lanes(lanes)
+        self.write_receipts(pick)
+        relay.journal.drop_lanes(lanes, abandoned)
+
+    @precondition(lambda self: len(self.arrived) > 3)
+    @rule(pick=picks)
+    def crash(self, pick):
+        self.relays[pick], self.crashed = ModelRelay(), True
+
+    @invariant()
+    def no_receipt_covers_an_event_that_may_yet_need_sending(self):
+        possible = self.visible.union(*(self.drawn[writer] for writer in self.running))
+        for seq in possible - set(self.arrived):
+            assert not self.receipts.holds(self.lane_of[seq], seq)
+
+    def teardown(self):
+        while self.running:
+            self.finish(0, commit=True, unlock=True)
+        self.drawn = {}
+        for pick in (0, 1, 0, 1):
+            self.claim(pick, EVERY_LANE)
+            self.read(pick, 1_000)
+            self.acknowledge(pick, 1_000)
+            self.write_receipts(pick)
+        assert set(self.arrived) == self.visible
+        for lane in range(LANES):
+            below_the_top = range(max(self.visible, default=0))
+            assert all(self.receipts.holds(lane, seq) for seq in below_the_top), "a hole is open"
+
+
+TestOutbox = Outbox.TestCase
+TestOutbox.settings = settings(
+    derandomize=True, deadline=None, max_examples=200, stateful_step_count=60
+)
