@@ -29,9 +29,10 @@ CROSS JOIN LATERAL (
       AND e.seq <@ (SELECT gaps FROM lanes)[e.lane + 1]
       AND EXISTS (SELECT FROM routes
                   WHERE {{schema}}.takes(route, e.seq, e.lane, e.topic, e.created_at))
+      -- As a join, stale statistics would have this scan the gap's deliveries for every event.
       AND NOT EXISTS (SELECT FROM {{schema}}.delivery v
-                      WHERE v.seq = e.seq AND v.seq >= lower(gap) AND v.seq < upper(gap)
-                        AND v.destination = {destination} AND v.replay = 0)
+                      WHERE v.seq = e.seq AND v.destination = {destination} AND v.replay = 0
+                      OFFSET 0)
     {page} OFFSET 0
 ) e
 UNION ALL

@@ -1,0 +1,33 @@
+"""Faults that the harness found, each as a small test."""
+
+from outbox.relay.admin import Admin
+from outbox.relay.config import load_config
+from outbox.relay.routes import record_routes
+
+_EMIT = """
+INSERT INTO outbox.event (id, lane, topic)
+SELECT gen_random_uuid(), 0, 'orders' FROM generate_series(1, 2000)
+"""
+_FINISH = """
+INSERT INTO outbox.delivery (seq, destination, lane, topic, state)
+SELECT seq, %s, lane, topic, 'sent' FROM outbox.event WHERE seq <= %s
+"""
+_ROWS_READ = """
+SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class
+WHERE oid IN ('outbox.delivery'::regclass, 'outbox.delivery_pkey'::regclass)
+"""
+
+
+def test_status_stays_cheap_when_deliveries_outgrow_their_statistics(db, sql, relays):
+    stream = {"type": "kafka", "topics": ["orders"], "bootstrap_servers": "127.0.0.1:9092"}
+    config = {"database_url": db, "destinations": {"stream": stream}}
+    destination = record_routes(sql, load_config(relays.write_config(config)))["stream"].id
+    sql.execute("ALTER TABLE outbox.delivery SET (autovacuum_enabled = off)")
+    sql.execute(_EMIT)
+    sql.execute(_FINISH, [destination + 1, 500])
+    sql.execute("ANALYZE")
+    sql.execute(_FINISH, [destination, 1000])
+
+    with Admin.connect(db) as admin, admin.transaction():
+        assert admin.status().destinations["stream"].pending == 1000
+        assert admin.scalar(_ROWS_READ) < 20_000
