@@ -14,6 +14,7 @@ from outbox.schemas.message import Message
 
 # Past this many blocked keys the table is asked about every key, to keep memory bounded.
 _MOST_REMEMBERED = 50_000
+_RECOUNT_SECONDS = 60.0
 _MESSAGE_WIDTH = len(Message._fields)
 
 _NOT_IN_HAND = """(seq, replay) NOT IN (
@@ -92,6 +93,7 @@ class Backlog:
         self._destination = destination
         self._journal = journal
         self._maybe_blocked: set[Queue] | None = set()
+        self._surveyed_at = 0.0
         self._looks: list[float] = []
 
     @property
@@ -102,7 +104,7 @@ class Backlog:
     def expect(self, due_at: float) -> None:
         """A row falls due at this database time. The regular tick announces distant ones."""
         wait = max(due_at - self._clock.now(), 0.0)
-        if wait < 0.5:
+        if wait < 0.5 and (wait or self.due_at > time.monotonic()):
             heapq.heappush(self._looks, time.monotonic() + wait)
 
     def note_flush(self, entries: Entries) -> None:
@@ -113,10 +115,11 @@ class Backlog:
             self.expect(due_at + 0.005)
 
     async def survey(self) -> None:
-        """Learns which keys have queues, on taking lanes."""
+        """Learns which keys have queues."""
         params = {"destination": self._destination, "most": _MOST_REMEMBERED + 1}
         self._maybe_blocked = set()
         self._remember(await self._db.fetch(_QUEUES, params))
+        self._surveyed_at = time.monotonic()
         self.expect(0.0)
 
     async def due(self, lanes: int, room: Room, depth: int) -> list[Delivery]:
@@ -149,6 +152,8 @@ class Backlog:
 
     async def blocked(self, messages: Sequence[Message]) -> set[Queue]:
         """The keys among these that have earlier rows which are not in the sender's hands."""
+        if self._maybe_blocked is None and time.monotonic() - self._surveyed_at > _RECOUNT_SECONDS:
+            await self.survey()
         found: set[Queue] = set()
         if self._maybe_blocked != set():
             doubtful = {queue_of(m) for m in messages if m.key is not None}

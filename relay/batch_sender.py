@@ -140,7 +140,8 @@ class BatchSender(Sender):
             else:
                 delivery = self._journal.delivery(message)
                 if own_fault and isinstance(failure, Failure) and queue not in stopped:
-                    self.policy.failed(delivery, failure, started_at)
+                    if not self.policy.failed(delivery, failure, started_at):
+                        self.policy.doubt(delivery)
                 else:
                     delivery.crashes = 0
                     self._journal.put_behind([message])

@@ -68,7 +68,7 @@ class KeyedSender(Sender):
                 chain.messages = deque([head])
                 delivery = self._journal.delivery(head)
                 if not delivery.queued:
-                    self._journal.keep(delivery, "pending")
+                    self._journal.keep(delivery, "sending")
                 self._journal.put_behind(rest)
                 self._release(rest)
 
@@ -82,7 +82,7 @@ class KeyedSender(Sender):
         self._nudge.set()
 
     def _dequeue(self, which: Which) -> list[Message]:
-        taken = []
+        taken: list[Message] = []
         for chain in self._chains.values():
             kept = [chain.messages.popleft()] if chain in self._flying else []
             for message in chain.messages:

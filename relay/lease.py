@@ -104,7 +104,7 @@ class Lease:
     async def join(self, relay: str, seconds: float, *, exclusive: bool) -> Selection:
         """Returns the destination's recorded routes."""
         routes = await self._run(_JOIN, relay=relay, seconds=seconds, exclusive=exclusive)
-        conditions, params = [], {}
+        conditions, params = [], dict[str, Any]()
         for n, (pattern, seqs, since) in enumerate(routes):
             conditions.append(
                 f"topic LIKE %(pattern{n})s AND "

@@ -106,6 +106,16 @@ def test_a_slow_hot_key_does_not_hold_back_the_keys_behind_it(db, relays, receiv
     wait_for_data(receiver, [0, -1, *range(1, 3000)], timeout=90)
 
 
+def test_a_hot_key_moved_to_the_table_survives_its_relay(db, relays, receiver, other):
+    receiver.respond = lambda request: Reply(until=threading.Event())
+    emit(db, range(2100))
+    relay = relays.start(config(db, lease="1s", hook=receiver.destination(timeout="10m")))
+    wait_for_states(db, pending=1, waiting=2099)
+    relay.kill()
+    relays.drain(config(db, hook=other.destination()))
+    assert other.data() == list(range(2100))
+
+
 def test_a_scheduled_event_holds_nothing_back_and_joins_its_key_when_due(db, relays, receiver):
     receiver.respond = failing(2)
     patient = QUICK_RETRY | {"max_attempts": 10_000}

@@ -19,7 +19,8 @@ SELECT -n, 1, CASE WHEN n % 3 = 1 THEN 0 ELSE n % 32 END, 'orders',
 FROM generate_series(1, {ROWS}) n
 """
 ROWS_READ = """
-SELECT seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relname = 'delivery')
+SELECT seq_tup_read + (
+    SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relname = 'delivery')
 FROM pg_stat_user_tables WHERE relname = 'delivery'
 """
 OTHER_SESSIONS = """
