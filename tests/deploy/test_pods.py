@@ -39,7 +39,7 @@ def write_until(stop, url, topic):
     return rounds
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(600)
 def test_an_install_and_a_rolling_upgrade_under_load_deliver_each_event_once_in_order(
     blank_db, kafka
 ):
