@@ -65,7 +65,7 @@ def replay_candidates(where: Filter, destination: RecordedDestination, as_of: da
     if "unrouted" in where.states and not where.destinations:
         raise ConfigError("No route takes unrouted events. Say where to, with --destination NAME.")
     # Someone chose to discard these, so only a choice as deliberate brings them back.
-    states = list(where.states) or ["sent", "unrouted", *(["discarded"] if where.ids else [])]
+    states = list(where.states or (_REPLAYABLE if where.ids else ("sent", "unrouted")))
     condition, parameters = event_conditions(where)
     text = _CANDIDATES.format(
         by_lane=BY_LANE.format(receipts="receipts"),

@@ -1,6 +1,6 @@
 """Starting a replay. One transaction records all of it, so an interruption leaves all or none."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -138,16 +138,12 @@ class Replays(ReplayProgress):
         If `earlier_replays` finds any, they are returned instead, at the new rate if one is given.
         Say `will_follow` before `follow_replays`, to be sure of that even if they finish unseen.
         """
-        if per_second is not None and not per_second > 0:
-            raise ConfigError("A replay's rate must be above zero. To stop one, cancel it.")
+        _check_rate(per_second)
         as_of = as_of or self.now()
         with self.transaction():
             locks.hold(self)
             if ids := [replay.id for replay in self.earlier_replays(where, new_ids=new_ids)]:
-                rate = {"ids": ids, "per_second": per_second}
-                if per_second and self.execute(_SET_RATE, rate).rowcount:
-                    Tally(self, "change replay rate", **rate).add(len(ids))
-                return self.replays(ids)
+                return self.pace_replays(ids, per_second) if per_second else self.replays(ids)
             options = {"new_ids": new_ids or None, "allow_effects": allow_effects or None}
             tally = Tally(self, "replay", filter=where.as_json(), per_second=per_second, **options)
             request = {"request": _request(where, new_ids), "awaited": will_follow}
@@ -164,6 +160,15 @@ class Replays(ReplayProgress):
                     self.execute(_REQUEST, request | {"replay": replay, "change": tally.id})
                     ids.append(replay)
             return self.replays(ids)
+
+    def pace_replays(self, ids: Sequence[int], per_second: float) -> list[Replay]:
+        """Gives running replays another rate."""
+        _check_rate(per_second)
+        rate = {"ids": list(ids), "per_second": per_second}
+        with self.transaction():
+            if count := self.execute(_SET_RATE, rate).rowcount:
+                Tally(self, "change replay rate", **rate).add(count)
+        return self.replays(ids)
 
     def earlier_replays(self, where: Filter, *, new_ids: bool = False) -> list[Replay]:
         """The replays that this same request made, if they are running or ended unseen."""
@@ -200,6 +205,11 @@ class Replays(ReplayProgress):
                 f"or stop it with `outbox replay --cancel {other}`."
             )
         return replay, count
+
+
+def _check_rate(per_second: float | None) -> None:
+    if per_second is not None and not per_second > 0:
+        raise ConfigError("A replay's rate must be above zero. To stop one, cancel it.")
 
 
 def _request(where: Filter, new_ids: bool) -> Jsonb:

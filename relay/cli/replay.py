@@ -65,34 +65,38 @@ def replay(
         return _cancel(admin, cancel, dry_run=dry_run, yes=yes, as_json=as_json)
 
     per_second = None if rate is None else _parse_rate(rate)
-    plan = admin.plan_replay(where)
-    if earlier := admin.earlier_replays(where, new_ids=new_ids):
-        numbers = ", ".join(str(replay.id) for replay in earlier)
+    if replays := admin.earlier_replays(where, new_ids=new_ids):
+        ids = [replay.id for replay in replays]
+        numbers = ", ".join(map(str, ids))
         say(f"This was asked for already, as replay {numbers}. No second one is started.", err=True)
-    elif not (as_json and (yes or dry_run)):
-        _preview(plan, err=as_json)
-    if dry_run or not (plan.count or earlier):
+        if dry_run:
+            return _report(replays, as_json=as_json)
+        if per_second is not None:
+            replays = admin.pace_replays(ids, per_second)
+        wait = _should_wait(admin, [replay.destination for replay in replays], wait)
+    else:
+        plan = admin.plan_replay(where)
         if not plan.count:
             nothing_matched(where, _NOTHING)
-        if as_json:
-            print_json({"dry_run": dry_run, "count": plan.count, "replays": [], "plan": plan})
-        return None
-    if not earlier:
+        if not (as_json and (yes or dry_run)):
+            _preview(plan, err=as_json)
+        if dry_run or not plan.count:
+            if as_json:
+                print_json({"dry_run": dry_run, "count": plan.count, "replays": [], "plan": plan})
+            return None
         if not allow_effects:
             plan.check_effects()
-        ids = "new ids" if new_ids else "the same ids"
-        confirm(f"Replay {plural(plan.count, 'event')} with {ids}?", yes=yes)
-    names = [target.destination for target in plan.targets if target.count]
-    served = _warn_unless_served(admin, names)
-    wait = served and sys.stderr.isatty() if wait is None else wait
-    replays = admin.replay(
-        where,
-        new_ids=new_ids,
-        per_second=per_second,
-        allow_effects=allow_effects,
-        as_of=plan.as_of,
-        will_follow=wait,
-    )
+        which = "new ids" if new_ids else "the same ids"
+        confirm(f"Replay {plural(plan.count, 'event')} with {which}?", yes=yes)
+        wait = _should_wait(admin, [t.destination for t in plan.targets if t.count], wait)
+        replays = admin.replay(
+            where,
+            new_ids=new_ids,
+            per_second=per_second,
+            allow_effects=allow_effects,
+            as_of=plan.as_of,
+            will_follow=wait,
+        )
     if wait or not any(replay.state == "running" for replay in replays):
         return _follow(admin, [replay.id for replay in replays], as_json=as_json)
     return _report(replays, as_json=as_json)
@@ -121,12 +125,12 @@ def _preview(plan: "ReplayPlan", *, err: bool) -> None:
         say(_NOTHING, err=err)
 
 
-def _warn_unless_served(admin: "Admin", names: Sequence[str]) -> bool:
+def _should_wait(admin: "Admin", names: Sequence[str], asked: bool | None) -> bool:
     served = admin.served_destinations()
     for name in names:
         if name not in served:
             say(f"{name} is paused or has no relay. The replay will wait for that.", err=True)
-    return served.issuperset(names)
+    return served.issuperset(names) and sys.stderr.isatty() if asked is None else asked
 
 
 def _follow(admin: "Admin", ids: list[int], *, as_json: bool) -> None:

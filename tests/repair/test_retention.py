@@ -173,6 +173,7 @@ def test_the_survey_leaves_room_for_an_event_that_commits_late(admin, tables, cr
     tables.events([1, 3], "lost", age=60)
     tables.receipt(crm, [0, 1, 3], age=0)
     tables.receipt(crm, [2], lanes=1, age=0)
+    tables.receipt(tables.destination("half served"), [2], lanes=1, age=0)
     take_turn(admin)
     assert tables.seqs("unrouted") == [1, 3]
     assert tables.value("SELECT seqs::text FROM outbox.survey") == "{[0,2),[3,4)}"
