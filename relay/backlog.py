@@ -35,6 +35,7 @@ WITH due AS MATERIALIZED (
 )
 SELECT v.seq, v.lane, {", ".join(EVENT_FIELDS)}, NULL::float8, v.replay,
        v.state, v.position IS NOT NULL, date_part('epoch', v.first_attempt_at),
+       CASE WHEN v.tries > 0 THEN date_part('epoch', v.first_failure_at) END,
        v.tries, v.attempts, v.crashes, v.uncertain, v.error,
        (SELECT id_namespace FROM {{schema}}.replay WHERE id = v.replay AND v.replay > 0)
 FROM (

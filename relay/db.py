@@ -66,6 +66,7 @@ class Database:
         self.failing_since: float | None = None
         self._options = connection_options(url)
         self._timeout = timeout
+        self._epoch = 0
         self._slots = asyncio.Semaphore(connections)
         self._idle: list[tuple[AsyncConnection[Any], bool]] = []
 
@@ -97,7 +98,8 @@ class Database:
         script = ";".join([*_BEGIN_SCRIPT, *statements]).format(schema=self.schema).encode()
 
         async def run(connection: AsyncConnection[Any], direct: bool) -> list[Any]:
-            cursor = await AsyncClientCursor(connection).execute(script, params, prepare=False)
+            given = {**params, "epoch": self._epoch}
+            cursor = await AsyncClientCursor(connection).execute(script, given, prepare=False)
             while cursor.nextset():
                 pass
             return await cursor.fetchall() if cursor.description else []
@@ -115,6 +117,7 @@ class Database:
                 async with self._slots:
                     result = await self._attempt(run)
             except TRANSIENT as error:
+                self._epoch += 1  # Lets the fence refuse this attempt, should it arrive late.
                 if self.failing_since is None:
                     self.failing_since = time.monotonic()
                     log.warning("PostgreSQL is unavailable, retrying: %s", first_line(error))

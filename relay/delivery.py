@@ -24,6 +24,7 @@ class Delivery:
     queued: bool = False
     """It has a place in its key's queue."""
     first_attempt_at: float | None = None
+    first_failure_at: float | None = None
     tries: int = 0
     attempts: int = 0
     crashes: int = 0

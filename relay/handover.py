@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from psycopg import Connection, Cursor
+from psycopg.errors import LockNotAvailable
 
 from outbox.database import quote_schema
 
@@ -25,6 +26,13 @@ LIMIT 1
 """
 # The update also locks the destinations against relays joining.
 _CLEAR = "UPDATE {schema}.destination SET handover_until = NULL WHERE id = ANY (%(destinations)s)"
+_LOCK_ROUTES = """
+SET LOCAL idle_in_transaction_session_timeout = '30s';
+SET LOCAL jit = off;
+SET LOCAL lock_timeout = '1s';
+LOCK TABLE {schema}.route IN EXCLUSIVE MODE;
+SET LOCAL lock_timeout = DEFAULT
+"""
 _END_LEASES = "DELETE FROM {schema}.lease WHERE destination = ANY (%(destinations)s)"
 
 
@@ -48,17 +56,25 @@ def handed_over(
     """
     params = {"destinations": list(destinations)}
     deadline = time.monotonic() + _PATIENCE
-    while destinations and time.monotonic() < deadline:
+    while True:
         execute(connection, schema, _ASK, params)
-        if execute(connection, schema, _STILL_HELD, params).fetchone() is None:
-            break
+        with connection.transaction():
+            if _lock_routes(connection, schema) and (
+                time.monotonic() > deadline
+                or execute(connection, schema, _STILL_HELD, params).fetchone() is None
+            ):
+                fence(connection, schema, destinations)
+                yield
+                return
         time.sleep(0.05)
-    with connection.transaction():
-        connection.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
-        connection.execute("SET LOCAL jit = off")
-        execute(connection, schema, "LOCK TABLE {schema}.route IN EXCLUSIVE MODE")
-        fence(connection, schema, destinations)
-        yield
+
+
+def _lock_routes(connection: Connection[Any], schema: str) -> bool:
+    """Gives up before the request to relays can lapse."""
+    with contextlib.suppress(LockNotAvailable), connection.transaction():
+        execute(connection, schema, _LOCK_ROUTES)
+        return True
+    return False
 
 
 def fence(connection: Connection[Any], schema: str, destinations: Sequence[int]) -> None:

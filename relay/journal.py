@@ -143,6 +143,13 @@ class Journal:
         for message in messages:
             self.held.pop((message.seq, message.replay), None)
 
+    def acquit(self) -> None:
+        """The process is leaving in good order, so the sends it was watching did not kill it."""
+        for delivery in self.held.values():
+            if delivery.state == "sending" and delivery.crashes:
+                delivery.crashes -= 1
+                self._write(delivery, "sending", None, queued=True)
+
     def drop_lanes(self, lanes: int, abandoned: Iterable[Message]) -> None:
         """After the last flush for `lanes`."""
         self._passed.drop(lanes)
@@ -267,6 +274,7 @@ def _row(delivery: Delivery) -> dict[str, Any]:
         "queued": delivery.queued,
         "due_at": delivery.due_at,
         "first_attempt_at": delivery.first_attempt_at,
+        "first_failure_at": delivery.first_failure_at,
         "tries": delivery.tries,
         "attempts": delivery.attempts,
         "crashes": delivery.crashes,

@@ -1,6 +1,6 @@
 """The statements of a journal's transaction. Rows arrive as JSON, and times as Unix seconds."""
 
-FENCE = "SELECT {schema}.fence(%(token)s)"
+FENCE = "SELECT {schema}.fence(%(token)s, %(epoch)s)"
 
 # A call may start only once its record would survive a crash, or a synchronous failover.
 COMMIT_SYNCHRONOUSLY = """
@@ -22,20 +22,21 @@ FROM json_to_recordset(%(receipts)s)
 UPSERT_DELIVERIES = """
 INSERT INTO {schema}.delivery AS stored (
     seq, destination, replay, lane, topic, key, state, position, due_at, first_attempt_at,
-    tries, attempts, crashes, uncertain, error, response_status, response_body)
+    first_failure_at, tries, attempts, crashes, uncertain, error, response_status, response_body)
 SELECT seq, %(destination)s, replay, lane, topic, key, state,
        CASE WHEN queued THEN nextval('{schema}.delivery_position') END,
-       to_timestamp(due_at), to_timestamp(first_attempt_at),
+       to_timestamp(due_at), to_timestamp(first_attempt_at), to_timestamp(first_failure_at),
        tries, attempts, crashes, uncertain, error, status, decode(body, 'hex')
 FROM json_to_recordset(%(rows)s) AS given (
     seq bigint, replay bigint, lane smallint, topic text, key text, state text, queued boolean,
-    due_at float8, first_attempt_at float8, tries integer, attempts integer, crashes integer,
-    uncertain boolean, error text, status integer, body text)
+    due_at float8, first_attempt_at float8, first_failure_at float8, tries integer,
+    attempts integer, crashes integer, uncertain boolean, error text, status integer, body text)
 ON CONFLICT (seq, destination, replay) DO UPDATE SET
     state = excluded.state,
     position = CASE WHEN excluded.position IS NOT NULL
                     THEN coalesce(stored.position, excluded.position) END,
     due_at = excluded.due_at, first_attempt_at = excluded.first_attempt_at,
+    first_failure_at = excluded.first_failure_at,
     tries = excluded.tries, attempts = excluded.attempts, crashes = excluded.crashes,
     uncertain = excluded.uncertain, error = excluded.error,
     response_status = excluded.response_status, response_body = excluded.response_body,

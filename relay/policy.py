@@ -115,7 +115,7 @@ class Policy:
     def _weigh(self, delivery: Delivery, failure: Failure) -> bool:
         """Spends an attempt if one is due, and returns whether the event is to blame.
 
-        It is once the destination has taken another event since this one was first tried, and has
+        It is once the destination has taken another event since this one first failed, and has
         not begun to fail others. Until then its failures cannot be told from an outage.
         """
         if isinstance(failure, Unavailable):
@@ -125,7 +125,8 @@ class Policy:
                 delivery.first_attempt_at = None  # The provider has yet to see the key.
             return False
         breaker = self._breaker
-        singled_out = breaker.acknowledged_at > (delivery.first_attempt_at or 0.0)
+        delivery.first_failure_at = delivery.first_failure_at or self._clock.now()
+        singled_out = breaker.acknowledged_at > delivery.first_failure_at
         at_fault = singled_out and not breaker.suspects_outage
         if at_fault or not (delivery.attempts or breaker.is_open):
             delivery.attempts = min(delivery.attempts + 1, self._settings.retry.max_attempts)

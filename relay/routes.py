@@ -67,15 +67,21 @@ SELECT destination, %(pattern)s, seqs, created_at FROM {schema}.route
 WHERE destination = %(destination)s AND pattern = %(wider)s AND ended_at IS NULL
 """
 _UNROUTED = """
-SELECT range_agg(int8range(seq, seq + 1))::text FROM {schema}.unrouted_event
+SELECT range_agg(int8range(seq, seq + 1))::text FROM {schema}.unrouted_event e
 WHERE seq <@ %(history)s::int8multirange AND topic LIKE ANY (%(patterns)s)
+  -- A replay is already taking these there.
+  AND NOT EXISTS (
+    SELECT FROM {schema}.unrouted u JOIN {schema}.replay ON replay.id = u.replay
+    WHERE u.seq = e.seq AND replay.destination = %(destination)s)
 """
 _ADOPTED = """
 SELECT e.seq, lane, topic, key, deliver_at, e.seq AS rank
 FROM unnest(%(seqs)s::int8multirange) adopted
 JOIN {schema}.event e ON e.seq >= lower(adopted) AND e.seq < upper(adopted)
 """
-_NO_LONGER_UNROUTED = "DELETE FROM {schema}.unrouted WHERE seq <@ %(seqs)s::int8multirange"
+_NO_LONGER_UNROUTED = """
+DELETE FROM {schema}.unrouted WHERE seq <@ %(seqs)s::int8multirange AND replay IS NULL
+"""
 
 # What the lanes had dealt with stays theirs. What they had not is no longer routed here.
 _END_ROUTES = """
@@ -205,8 +211,12 @@ def _apply(connection: Connection[Any], schema: str, plan: list[Wanted]) -> None
     adoptions = {}
     for wanted in plan:
         if wanted.widening and history != "{}":
-            patterns = list(map(_like, wanted.widening))
-            [(adoptions[wanted.name],)] = run(_UNROUTED, {"history": history, "patterns": patterns})
+            choice = {
+                "history": history,
+                "patterns": list(map(_like, wanted.widening)),
+                "destination": wanted.recorded and wanted.recorded.id,
+            }
+            [(adoptions[wanted.name],)] = run(_UNROUTED, choice)
 
     for wanted in plan:
         params: dict[str, Any] = {

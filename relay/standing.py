@@ -25,8 +25,12 @@ WITH mine AS (
         last_failure_at = to_timestamp(mine.last_failure_at),
         failing_since = to_timestamp(mine.failing_since), problem = mine.problem
     FROM mine
-    WHERE lease.token = mine.token AND mine.renew
-      AND lease.server_started_at = pg_postmaster_start_time()
+    -- A lease that a long handover is ending must not hold up the others' renewal.
+    WHERE lease.token = mine.token AND lease.token = ANY (ARRAY(
+        SELECT token FROM {schema}.lease
+        WHERE token IN (SELECT token FROM mine WHERE renew)
+          AND server_started_at = pg_postmaster_start_time()
+        FOR NO KEY UPDATE SKIP LOCKED))
     RETURNING lease.token
 )
 SELECT mine.token, mine.token IN (SELECT token FROM renewed) AS renewed,

@@ -95,6 +95,7 @@ class Worker:
 
     async def _leave(self, tenure: Tenure) -> None:
         if tenure.journal.unconfirmed is None:
+            tenure.journal.acquit()
             with contextlib.suppress(LeaseLostError):
                 await tenure.journal.flush()
         await tenure.lease.leave()

@@ -68,6 +68,8 @@ CREATE UNLOGGED TABLE {schema}.lease (
     server_started_at timestamptz NOT NULL DEFAULT pg_postmaster_start_time(),
     joined_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     expires_at timestamptz NOT NULL,
+    -- Rises when the relay has given up on a connection, whose last write may yet arrive.
+    epoch bigint NOT NULL DEFAULT 0,
     -- The latest failure that no single event could be blamed for.
     last_failure_at timestamptz,
     -- Set while the circuit breaker is open.
@@ -111,6 +113,8 @@ CREATE TABLE {schema}.delivery (
     due_at timestamptz,
     -- The provider's memory of the idempotency key is counted from here.
     first_attempt_at timestamptz,
+    -- The event is blamed only if the destination has acknowledged another since.
+    first_failure_at timestamptz,
     updated_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     destination integer NOT NULL,
     -- `tries` counts every failed send, `attempts` those that were the event's own fault.
@@ -189,11 +193,18 @@ CREATE TABLE {schema}.unrouted (
     dismissed_at timestamptz
 );
 
--- Aborts a script whose lease is gone, and otherwise keeps the lease from ending before it does.
-CREATE FUNCTION {schema}.fence(lease_token uuid) RETURNS void LANGUAGE plpgsql AS $$
+-- Aborts a write whose lease is gone, or that a repeat of itself has overtaken. Otherwise it keeps
+-- the lease from ending before the write does.
+CREATE FUNCTION {schema}.fence(lease_token uuid, given_epoch bigint) RETURNS void
+LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM FROM {schema}.lease WHERE token = lease_token AND epoch < given_epoch FOR UPDATE;
+    IF FOUND THEN
+        UPDATE {schema}.lease SET epoch = given_epoch WHERE token = lease_token;
+    END IF;
     PERFORM FROM {schema}.lease
-    WHERE token = lease_token AND server_started_at = pg_postmaster_start_time()
+    WHERE token = lease_token AND epoch = given_epoch
+      AND server_started_at = pg_postmaster_start_time()
     FOR KEY SHARE;
     IF NOT FOUND THEN
         RAISE EXCEPTION 'the outbox lease was taken over' USING ERRCODE = 'OB001';

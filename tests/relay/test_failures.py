@@ -27,6 +27,13 @@ def failing(*numbers, status=500):
     return lambda request: status if request.json["data"] in numbers else None
 
 
+def fail_once_and_then_succeed(url):
+    """Event 0 fails with event 2 behind it. Then 1 and 3, of another key, show that all is well."""
+    emit(url, [0, 2], keys=2)
+    wait_for_states(url, retrying=1, waiting=1)
+    emit(url, [1, 3], keys=2)
+
+
 def test_a_failing_event_holds_back_its_key_only(db, relays, receiver):
     receiver.respond = failing(0)
     patient = QUICK_RETRY | {"max_attempts": 10_000}
@@ -49,9 +56,9 @@ def test_a_dead_event_holds_its_key_across_relays(db, relays, receiver):
     receiver.respond = failing(0)
     settings = config(db, hook=receiver.destination(retry=QUICK_RETRY))
     relay = relays.start(settings)
-    emit(db, range(4), keys=2)
+    fail_once_and_then_succeed(db)
     wait_for_states(db, sent=2, dead=1, waiting=1)
-    assert [request.json["data"] for request in receiver.requests].count(0) == 3
+    assert query(db, "SELECT attempts FROM outbox.delivery WHERE state = 'dead'") == [(3,)]
     assert relay.term() == 0
     emit(db, range(4, 6), keys=2)
     relays.drain(settings)
@@ -61,9 +68,9 @@ def test_a_dead_event_holds_its_key_across_relays(db, relays, receiver):
 def test_on_dead_skip_lets_the_key_go_on(db, relays, receiver):
     receiver.respond = failing(0)
     relays.start(config(db, hook=receiver.destination(retry=QUICK_RETRY, on_dead="skip")))
-    emit(db, range(6), keys=2)
-    wait_for_states(db, sent=5, dead=1)
-    assert receiver.data() == [1, 3, 5, 2, 4]
+    fail_once_and_then_succeed(db)
+    wait_for_states(db, sent=3, dead=1)
+    assert receiver.data() == [1, 3, 2]
 
 
 @pytest.mark.parametrize("outage", ["refused", 500, 503, 401])
@@ -85,6 +92,31 @@ def test_an_outage_far_longer_than_the_retries_kills_nothing(db, relays, receive
         receiver.start()
     wait_for_states(db, sent=60)
     assert_in_order_per_key(receiver.data(), 3)
+
+
+def test_the_sends_in_flight_when_an_outage_begins_are_not_blamed(db, relays, receiver):
+    outage = threading.Event()
+    receiver.respond = lambda request: Reply(500, until=outage) if request.json["data"] else None
+    emit(db, range(4), keys=4)
+    relays.start(config(db, hook=receiver.destination(retry=QUICK_RETRY)))
+    wait_for_states(db, sent=1, pending=3)
+    outage.set()
+    wait_until(lambda: query(db, "SELECT count(*) FROM outbox.delivery WHERE tries > 5") == [(3,)])
+    assert query(db, "SELECT max(attempts) FROM outbox.delivery") == [(1,)]
+
+
+def test_stopping_in_good_order_does_not_count_against_a_watched_event(db, relays, receiver):
+    receiver.respond = lambda request: Reply(until=threading.Event())
+    hung = receiver.destination(timeout="10m")
+    settings = config(db, settings={"shutdown_timeout": "200ms"}, hook=hung)
+    relays.drain(settings)
+    query(db, "UPDATE outbox.lane SET crashes = 2")
+    emit(db, [1])
+    relay = relays.start(settings)
+    wait_until(lambda: receiver.requests)
+    assert query(db, "SELECT crashes FROM outbox.delivery") == [(1,)]
+    assert relay.term() == 0
+    assert query(db, "SELECT crashes FROM outbox.delivery") == [(0,)]
 
 
 def test_a_hung_destination_holds_back_itself_only(db, relays, receiver, other):

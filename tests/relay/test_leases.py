@@ -10,7 +10,9 @@ import psycopg
 import pytest
 
 import outbox
-from tests.http.fakes import Reply
+from outbox.database import connect
+from outbox.relay.handover import handed_over
+from tests.http.fakes import Provider, Reply
 from tests.relay.support import (
     QUICK_RETRY,
     assert_in_order_per_key,
@@ -19,6 +21,7 @@ from tests.relay.support import (
     first_arrivals,
     lanes_by_relay,
     query,
+    states,
     wait_for_lanes,
     wait_for_states,
 )
@@ -228,3 +231,41 @@ def test_kafka_holds_exactly_what_eight_writers_committed_as_relays_come_and_go(
     for key in {key for key, _ in arrived}:
         numbers = [n for k, n in arrived if k == key]
         assert numbers == sorted(numbers)
+
+
+def test_a_relay_stopped_in_mid_send_holds_no_transaction_and_no_lock(db, relays):
+    with Provider("ietf", lambda request: Reply(until=threading.Event())) as provider:
+        relay = relays.start(config(db, api=provider.destination(timeout="60s")))
+        emit(db, [1])
+        wait_until(lambda: provider.requests)
+        held = """SELECT FROM pg_stat_activity
+                  WHERE datname = current_database() AND pid <> pg_backend_pid()
+                    AND backend_type = 'client backend' AND xact_start IS NOT NULL"""
+        wait_until(lambda: not query(db, held))
+        relay.pause()
+        query(db, "SET lock_timeout = '10s'; LOCK outbox.event IN ROW EXCLUSIVE MODE")
+        emit(db, [2])
+        assert states(db) == {"pending": 2}
+
+
+def test_a_write_from_an_abandoned_connection_is_refused_once_it_has_been_repeated(db, sql):
+    [(token,)] = sql.execute("""
+        INSERT INTO outbox.lease (token, destination, relay, exclusive, expires_at)
+        VALUES (gen_random_uuid(), 1, 'test', false, now()) RETURNING token""")
+    for epoch in (0, 1, 1):
+        sql.execute("SELECT outbox.fence(%s, %s)", [token, epoch])
+    with pytest.raises(psycopg.Error, match="taken over"):
+        sql.execute("SELECT outbox.fence(%s, 0)", [token])
+
+
+def test_a_long_handover_of_one_destination_holds_back_no_other(db, relays, receiver, other):
+    relay = relays.start(config(db, lease="1s", a=receiver.destination(), b=other.destination()))
+    wait_for_lanes(db, {relay: 64})
+    with connect(db) as connection, handed_over(connection, "outbox", [1]):
+        [(began,)] = query(db, "SELECT now()")
+        renewed = "SELECT FROM outbox.lease WHERE expires_at > %s + interval '2.5 s'"
+        wait_until(lambda: query(db, renewed, [began]))
+        emit(db, [1])
+        wait_until(lambda: other.effects)
+        assert not receiver.effects
+    wait_for_states(db, sent=2)

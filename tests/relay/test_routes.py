@@ -146,3 +146,13 @@ def test_pattern_comparisons_agree_with_matching(first, second, topic):
         assert overlap(first, second)
     if in_first and covering(first, [second]):
         assert in_second
+
+
+def test_a_new_route_leaves_unrouted_events_to_the_replay_that_has_them(db, relays, receiver, cli):
+    emit(db, [1], topic="users")
+    relays.drain(config(db, a=receiver.destination(["orders"])))
+    replay = ("replay", "--destination", "a", "--state", "unrouted", "--yes")
+    cli(*replay, "--database-url", db, check=True)
+    relays.drain(config(db, a=receiver.destination(["orders", "users"])))
+    assert receiver.data() == [1]
+    assert states(db) == {"sent": 1}
