@@ -50,7 +50,8 @@ class Gauges(threading.Thread):
         if self.peak_mb > MEMORY_LIMIT_MB:
             yield f"a relay held {self.peak_mb} MB"
         rows = self.rows()
-        limits = {"lease": len(self.world.relays) * len(self.world.destinations), "intent": 0}
+        # A dead relay's lease stays until somebody next claims a lane of that destination.
+        limits = {"lease": 2 * len(self.world.relays) * len(self.world.destinations)}
         for table in TABLES[1:]:
             if rows[table] > limits.get(table, 0):
                 yield f"{rows[table]} rows are left in {table}"

@@ -52,8 +52,9 @@ class Nemesis:
         if step == STEPS[0]:
             spared = None if number == signal.SIGSTOP else world.plan.spared
             slot = self.random.choice([n for n in range(len(world.relays)) if n != spared])
-            # Python has no handler for SIGTERM until it has loaded the command.
-            wait_until(lambda: world.relays[slot].log, 60)
+            if number == signal.SIGTERM:
+                # Python has no handler for it until it has loaded the command.
+                wait_until(lambda: world.relays[slot].log, 60)
             world.relays[slot].send(number)
         elif (slot := self.trap_relay(number, step)) is None:
             return False

@@ -1,6 +1,5 @@
 """What a run will do, drawn from its seed."""
 
-import itertools
 import random
 from dataclasses import dataclass
 
@@ -9,7 +8,6 @@ ENDURANCE = 270
 STEPS = ("at any moment", "before a send", "during a send", "after an ack", "after a receipt")
 RELAY_FAULTS = [f"{how} relay {step}" for how in ("kill", "stop", "term") for step in STEPS]
 LINK_FAULTS = ("cut", "freeze", "deafen", "slow")
-OPERATOR_FAULTS = ["replay", "pause", "prune", "resolve"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,26 +34,27 @@ def links(name):
     return [f"{how} {name} link" for how in LINK_FAULTS]
 
 
-def soak_plan(seed, *, rounds=1):
-    """Any four seeds in a row reach every kind of fault."""
+def soak_plan(seed):
+    """Any four seeds in a row reach every kind of fault. One in twenty is long, to show growth."""
+    long = seed % 20 == 1
+    rounds = 6 if long else 1
     brokers = 3 if seed % 4 == 0 else 1
+    half = seed // 2 % 2
     decks = [
-        RELAY_FAULTS,
-        ["crash postgres", "promote standby", "crash postgres"],
+        RELAY_FAULTS if long else RELAY_FAULTS[half::2],
+        ["crash postgres", "promote standby"],
         ["kill leader" if brokers == 3 else "crash broker"],
         links("database") * 3,
         links("kafka") * 2,
         links("http") * 2,
-        OPERATOR_FAULTS * 2 + ["change route"] * 3,
+        ["replay", "pause", "resolve"] * 2 + ["prune"] + ["change route"] * 3,
     ]
     deal = random.Random(seed).sample
     return Plan(
         seed=seed,
-        seconds=28 * rounds,
-        tracks=[
-            list(itertools.chain(*(deal(deck, len(deck)) for _ in range(rounds)))) for deck in decks
-        ],
-        events=250_000 * rounds,
+        seconds=ENDURANCE if long else 22,
+        tracks=[[f for _ in range(rounds) for f in deal(deck, len(deck))] for deck in decks],
+        events=1_200_000 if long else 200_000,
         brokers=brokers,
         pooled=seed % 3 == 0,
         spared=0 if seed % 2 else None,

@@ -111,5 +111,6 @@ def _drain(world, operator):
             operator.resolve(calls_in_flight=time.monotonic() - calm_since < LEASE)
         if time.monotonic() - calm_since > LONGEST_DRAIN:
             break
-        time.sleep(0.5)
+        # Counting a large backlog takes processor time that the relays need.
+        time.sleep(0.3 + sum(left.values()) / 50_000)
     return left

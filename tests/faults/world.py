@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 import uuid
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
@@ -19,7 +20,7 @@ from tests.rig.postgres import Postgres
 from tests.rig.proxy import Proxy
 from tests.rig.relays import Relays, environment
 
-RETENTION = 3
+RETENTION = 10
 SECRET = "whsec_" + "A" * 32
 RETRY = {"max_attempts": 1000, "initial_delay": "50ms", "max_delay": "500ms"}
 
@@ -43,6 +44,7 @@ class World(ExitStack):
         self.kafka = kafka
         self.trap = folder / "trap"
         self._configured = {}
+        self._deploying = threading.Lock()
         suffix = uuid.uuid4().hex[:8]
         self.topics = {
             name: f"{name}-{suffix}" for name in ("orders", "bulk", "exact", "widened", "added")
@@ -123,8 +125,13 @@ class World(ExitStack):
 
     def change_route(self):
         """Make the next change in the configuration that relays start with from now on."""
-        changed = self.destinations | self.route_changes.pop(0)
-        self.destinations = {name: table for name, table in changed.items() if table}
+        with self._deploying:
+            # A relay still starting on the narrower configuration would rightly refuse to.
+            wait_until(
+                lambda: all("is serving" in r.log or not r.running for r in self.relays), 120
+            )
+            changed = self.destinations | self.route_changes.pop(0)
+            self.destinations = {name: table for name, table in changed.items() if table}
 
     def config(self, url):
         return {
@@ -146,7 +153,8 @@ class World(ExitStack):
         )
 
     def replace_relay(self, slot):
-        self.relays[slot] = self._start_relay(slot)
+        with self._deploying:
+            self.relays[slot] = self._start_relay(slot)
 
     def has_current_relay(self):
         return self.destinations in self._configured.values()

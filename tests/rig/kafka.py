@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic
+from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec
 
 from outbox.relay.demo.process import Child, Scratch, reserve_port
 from tests.rig.network import listening
@@ -71,6 +71,9 @@ class Kafka:
         topic = NewTopic(name, partitions, replicas, config=config)
         self.admin.create_topics([topic], operation_timeout=60)[name].result()
         wait_until(lambda: self.leaders(name), matches=lambda ids: ids and -1 not in ids.values())
+        # Metadata names a leader before that broker has opened the partition.
+        ends = {TopicPartition(name, n): OffsetSpec.latest() for n in range(partitions)}
+        wait_until(lambda: not any(f.exception() for f in self.admin.list_offsets(ends).values()))
         return name
 
     def leaders(self, topic):

@@ -10,6 +10,7 @@ import pytest
 from confluent_kafka import Producer
 
 from tests.rig import wait_until
+from tests.rig.docs import code_block
 from tests.rig.network import listening
 from tests.rig.relays import environment
 
@@ -64,3 +65,9 @@ def test_servers_and_their_files_go_when_the_run_is_killed():
         run.send_signal(signal.SIGKILL)
         run.wait()
     wait_until(lambda: not listening(int(port)) and not Path(folder).exists())
+
+
+def test_the_contributors_example_runs(db, sql, kafka, relays):
+    example = {}
+    exec(code_block("docs/testing.md", "import outbox"), example)
+    example["test_an_event_reaches_kafka"](db, sql, kafka, relays)
