@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
+import psutil
+
 import outbox.migrations
 from outbox.relay.demo.process import reserve_port
 from tests.bench.backlog import TOPIC, Backlog
@@ -185,5 +187,8 @@ class Distant(Contender):
             wait_until(lambda: listening(port))
             with self._contender.running(seen, addresses["database"], topic) as processes:
                 yield processes
+                links = psutil.Process(processes[0].pid).net_connections("tcp")
+                ports = {link.raddr.port for link in links if link.raddr}
+                assert port in ports and target not in ports, "It went around the delay"
         finally:
             line.kill()
