@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
 from uuid import uuid4
 
 from outbox.adapters import BatchAdapter, Failure, NotSent, Unavailable
@@ -15,7 +16,7 @@ from outbox.relay.pages import Room
 from outbox.relay.sender import Sender, Shared, Which, adapter_errors
 from outbox.schemas.message import Message
 
-_CAREFUL_BATCH = 128
+_CAREFUL_BATCH, _SUSPECT_BATCH = 128, 12
 
 Failures = Mapping[int, Failure | NotSent]
 
@@ -71,9 +72,10 @@ class BatchSender(Sender):
         if self._pacer:
             size = min(size, self._pacer.burst)
         if any(delivery.crashes for delivery in self._journal.held.values()):
-            for index, message in enumerate(self._queued[:size]):
-                if self._journal.delivery(message).crashes:
-                    return max(index, 1)  # A suspect goes alone.
+            # Suspects go apart from the rest, in groups that shrink with each death.
+            crashes = [self._journal.delivery(message).crashes for message in self._queued[:size]]
+            alike = len(list(takewhile(crashes[0].__eq__, crashes)))
+            return min(alike, {0: size, 1: _SUSPECT_BATCH}.get(crashes[0], 1))
         return size
 
     async def _send(self, batch: list[Message]) -> None:

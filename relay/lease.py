@@ -100,6 +100,7 @@ class Lease:
     lanes: int = 0
     valid_until: float = 0.0
     """On the monotonic clock. No other relay can have the lanes before then."""
+    lapsed_at: float = float("-inf")
 
     async def join(self, relay: str, seconds: float, *, exclusive: bool) -> Selection:
         """Returns the destination's recorded routes."""

@@ -16,7 +16,7 @@ log = logging.getLogger("outbox.relay")
 _LONGEST_REQUESTED_WAIT = 600.0
 # However long an outage lasted, its events are due this soon after it ends.
 _LONGEST_BLAMELESS_WAIT = 60.0
-_MOST_CRASHES = 3
+_MOST_CRASHES = 4
 
 _PAUSE = """
 UPDATE {schema}.destination SET paused_at = now(), paused_reason = %(paused_reason)s

@@ -39,6 +39,8 @@ SELECT mine.token, mine.token IN (SELECT token FROM renewed) AS renewed,
        coalesce(d.handover_until > now(), false) AS handing_over,
        d.needs_recovery, pg_sequence_last_value('{schema}.event_seq_seq') AS last_drawn,
        EXISTS (SELECT FROM {schema}.intent WHERE destination = d.id) AS has_intent,
+       EXISTS (SELECT FROM {schema}.lease
+               WHERE destination = d.id AND token <> ALL (peers.peers)) AS has_expired,
        peers.*, lanes.*,
        (SELECT date_part('epoch', max(acknowledged_at)) FROM {schema}.receipt
         WHERE destination = d.id) AS acknowledged_at,
@@ -75,7 +77,7 @@ class Standing:
     whole: bool
     """The destination is worked by one relay, and only once that has every lane."""
     free_lanes: bool
-    has_intent: bool
+    has_expired: bool
     needs_recovery: bool
     last_drawn: int
     next_due_at: float | None
@@ -107,6 +109,8 @@ async def read_standings(
         clock.adjust(row["now"], asked_at)
         lease, breaker = leases[row["token"]]
         if row["renewed"]:
+            if 0 < lease.valid_until < time.monotonic():
+                lease.lapsed_at = time.monotonic()
             lease.valid_until = asked_at + seconds
         breaker.learn(row["acknowledged_at"] or 0.0, row["failed_at"] or 0.0)
         peers = row["peers"] or []
@@ -127,7 +131,7 @@ async def read_standings(
             share=share,
             whole=whole,
             free_lanes=row["free_lanes"],
-            has_intent=row["has_intent"],
+            has_expired=row["has_expired"],
             needs_recovery=row["needs_recovery"],
             last_drawn=row["last_drawn"] or 0,
             next_due_at=row["next_due_at"],

@@ -31,6 +31,7 @@ from outbox.schemas.message import Message
 log = logging.getLogger("outbox.relay")
 
 _CRASHES_BEFORE_CARE = 2
+_GRACE_AFTER_OUTAGE = 1.5
 _BASELINE_TOKEN = "none"
 
 
@@ -130,7 +131,10 @@ class Tenure:
         self._followed = standing
         self._auditor.follow(standing)
         if not self._leaving:
-            if self.lease.lanes.bit_count() < share and standing.free_lanes:
+            short = standing.free_lanes and self.lease.lanes.bit_count() < share
+            # What kept this relay from renewing has probably kept the others too.
+            patient = time.monotonic() - self.lease.lapsed_at < _GRACE_AFTER_OUTAGE
+            if (short or standing.has_expired) and not patient:
                 self._note_crashes(await self.lease.claim(share))
             if self.lease.lanes != self._active:
                 await self._activate(standing)

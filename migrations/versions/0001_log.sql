@@ -156,6 +156,8 @@ CREATE TABLE {schema}.attempt (
     response_body bytea
 );
 CREATE INDEX attempt_by_event ON {schema}.attempt (seq);
+-- Without a key, a publication of all tables would make every DELETE fail.
+ALTER TABLE {schema}.attempt REPLICA IDENTITY FULL;
 
 -- The one exactly-once batch whose Kafka transaction may or may not have committed.
 CREATE TABLE {schema}.intent (

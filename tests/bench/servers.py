@@ -11,6 +11,8 @@ from contextlib import ExitStack, contextmanager
 import confluent_kafka
 import psutil
 import psycopg
+from confluent_kafka import TopicPartition
+from confluent_kafka.admin import OffsetSpec
 
 from outbox.relay.demo.process import Child, Scratch
 from tests.rig import wait_until
@@ -90,7 +92,12 @@ class Bench(ExitStack):
             yield name
             return
         try:
-            yield self.kafka.create_topic(name=name, partitions=PARTITIONS)
+            self.kafka.create_topic(name=name, partitions=PARTITIONS)
+            # Metadata names a leader before the broker has opened the partition.
+            ends = {TopicPartition(name, n): OffsetSpec.latest() for n in range(PARTITIONS)}
+            ask = self.kafka.admin.list_offsets
+            wait_until(lambda: not any(answer.exception() for answer in ask(ends).values()))
+            yield name
         finally:
             self.kafka.admin.delete_topics([name])[name].result()
 

@@ -207,3 +207,11 @@ def test_retries_and_rebalancing_work_through_pgbouncer(db, pgbouncer, relays, r
     emit(pool.url, range(100))
     wait_for_lanes(db, {first: 16, second: 16})
     wait_for_data(receiver, range(100))
+
+
+def test_every_table_can_be_changed_under_a_publication_of_all_tables(db, sql):
+    sql.execute("CREATE PUBLICATION everything FOR ALL TABLES")
+    tables = sql.execute("SELECT tablename FROM pg_tables WHERE schemaname = 'outbox'").fetchall()
+    assert ("attempt",) in tables
+    for (table,) in tables:
+        sql.execute(f"DELETE FROM outbox.{table} WHERE false")

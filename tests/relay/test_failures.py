@@ -186,7 +186,7 @@ def test_drain_fails_when_a_destination_stays_down(db, relays, receiver, other):
 def test_an_event_that_kills_the_relay_ends_dead_alone(db, relays, tmp_path, adapter):
     deadly = {"type": f"tests.relay.adapters:{adapter}", "topics": ["*"], "on_dead": "skip"}
     emit(db, range(60), keys=10)
-    for _ in range(8):
+    for _ in range(10):
         if relays.start(config(db, lease="1s", x=deadly), "--drain").wait(60) == 0:
             break
     assert states(db) == {"sent": 59, "dead": 1}

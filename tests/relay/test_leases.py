@@ -269,3 +269,13 @@ def test_a_long_handover_of_one_destination_holds_back_no_other(db, relays, rece
         wait_until(lambda: other.effects)
         assert not receiver.effects
     wait_for_states(db, sent=2)
+
+
+def test_the_lease_of_a_dead_relay_that_held_no_lanes_is_cleared(db, relays, receiver):
+    settings = config(db, lease="2s", hook=receiver.destination(concurrency=1))
+    active = relays.start(settings)
+    wait_for_lanes(db, {active: 32})
+    standby = relays.start(settings)
+    wait_for_lanes(db, {active: 32, standby: 0})
+    standby.kill()
+    wait_for_lanes(db, {active: 32})
