@@ -201,7 +201,8 @@ class Batch:
     def _blame(self, client: Client) -> None:
         if not any(map(is_about_topic, client.errors.values())):
             client.poll()
-            raise client.diagnosis.unavailable("stopped accepting the producer")
+            causes = ", ".join(sorted({error.str() for error in client.errors.values()}))
+            raise client.diagnosis.unavailable(f"stopped accepting the producer ({causes})")
         errors = {index: e for index, e in client.errors.items() if index not in self.failures}
         self.failures |= self._refusals.blame(errors, client.batch_size)
 

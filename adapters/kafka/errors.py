@@ -12,7 +12,11 @@ __all__ = ["Diagnosis", "KafkaUnavailableError", "is_about_topic", "topic_proble
 
 logger = logging.getLogger("outbox.relay.kafka")
 
-_MISSING = {KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_TOPIC}
+_MISSING = {
+    KafkaError.UNKNOWN_TOPIC_OR_PART,
+    KafkaError._UNKNOWN_TOPIC,
+    KafkaError._UNKNOWN_PARTITION,
+}
 # The broker's ways of saying that it no longer accepts this producer.
 _ABOUT_PRODUCER = {
     KafkaError.CLUSTER_AUTHORIZATION_FAILED,
@@ -61,7 +65,7 @@ class Diagnosis:
 
 def is_about_topic(error: KafkaError) -> bool:
     code = error.code()
-    if code in _MISSING or code == KafkaError._UNKNOWN_PARTITION:
+    if code in _MISSING:
         return True
     return code >= KafkaError.UNKNOWN and code not in _ABOUT_PRODUCER
 

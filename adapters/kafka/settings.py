@@ -70,7 +70,7 @@ class KafkaSettings(DestinationSettings):
     topic_map: dict[str, str] = Field(default_factory=dict)
     """Kafka topics by event topic. It comes before the template."""
     exactly_once: bool = False
-    producer: dict[str, SecretStr] = Field(default_factory=dict)
+    producer: dict[str, SecretStr | str] = Field(default_factory=dict)
 
     def kafka_topic(self, topic: str) -> str:
         default = "outbox.event.{topic}" if self.format == "debezium" else "{topic}"
@@ -79,7 +79,7 @@ class KafkaSettings(DestinationSettings):
 
     def properties(self) -> dict[str, Any]:
         """What every client of this destination is made with, secrets included."""
-        given = {name: value.get_secret_value() for name, value in self.producer.items()}
+        given = {name: _text(value) for name, value in self.producer.items()}
         return _DEFAULTS | given | {"bootstrap.servers": self.bootstrap_servers}
 
     @property
@@ -87,8 +87,8 @@ class KafkaSettings(DestinationSettings):
         return _PARTITIONERS[self.properties().get("partitioner", "murmur2")]
 
     def redact(self, text: str) -> str:
-        for name, value in self.producer.items():
-            if _SECRET.search(name) and value.get_secret_value():
+        for value in self.producer.values():
+            if isinstance(value, SecretStr) and value.get_secret_value():
                 text = text.replace(value.get_secret_value(), "***")
         return text
 
@@ -125,7 +125,7 @@ class KafkaSettings(DestinationSettings):
 
     @field_validator("producer", mode="before")
     @classmethod
-    def _check_properties(cls, table: object) -> dict[str, str]:
+    def _check_properties(cls, table: object) -> dict[str, SecretStr | str]:
         properties = {_ALIASES.get(name, name): _text(value) for name, value in _dotted(table)}
         # librdkafka also takes a topic's properties under this prefix.
         for name in [name for name in properties if name.removeprefix("topic.") in _GUARDED]:
@@ -139,7 +139,10 @@ class KafkaSettings(DestinationSettings):
             )
         for name, value in properties.items():
             _check_property(name, value)
-        return properties
+        return {
+            name: SecretStr(value) if _SECRET.search(name) else value
+            for name, value in properties.items()
+        }
 
 
 def _dotted(table: object, prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -10,6 +10,7 @@ from typing import Any
 from confluent_kafka import (
     Consumer,
     ConsumerGroupTopicPartitions,
+    KafkaError,
     KafkaException,
     TopicPartition,
 )
@@ -22,6 +23,8 @@ from outbox.adapters.kafka.threads import in_thread
 from outbox.adapters.protocol import Destination
 
 __all__ = ["Transactions", "read_token", "transactional_id"]
+
+_PAUSE = 0.05
 
 
 def transactional_id(destination: Destination) -> str:
@@ -77,19 +80,27 @@ def read_token(settings: KafkaSettings, group: str) -> tuple[str, str] | None:
     """The topic and the token last committed. Blocks until no transaction could change them."""
     diagnosis = Diagnosis(settings)
     admin = AdminClient(diagnosis.properties())
+    deadline = time.monotonic() + settings.timeout
+    while True:
+        try:
+            return _fetch_token(admin, group, max(deadline - time.monotonic(), _PAUSE))
+        except KafkaException as failure:
+            error = failure.args[0]
+        # The admin client does not wait for a coordinator that is moving or loading.
+        time.sleep(_PAUSE)
+        if error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED or time.monotonic() > deadline:
+            admin.poll(0)
+            raise diagnosis.unavailable(f"did not give the offsets of {group} ({error.str()})")
+
+
+def _fetch_token(admin: AdminClient, group: str, timeout: float) -> tuple[str, str] | None:
     requests = admin.list_consumer_group_offsets(
-        [ConsumerGroupTopicPartitions(group)], require_stable=True, request_timeout=settings.timeout
+        [ConsumerGroupTopicPartitions(group)], require_stable=True, request_timeout=timeout
     )
-    try:
-        offsets = requests[group].result().topic_partitions
-        for offset in offsets:
-            if offset.error:
-                raise KafkaException(offset.error)
-    except KafkaException as error:
-        admin.poll(0)
-        what = f"did not give the offsets of the group {group} ({error.args[0].str()})"
-        raise diagnosis.unavailable(what) from None
-    tokens = [
-        (offset.offset, offset.topic, offset.metadata) for offset in offsets if offset.metadata
-    ]
+    tokens = []
+    for offset in requests[group].result().topic_partitions:
+        if offset.error:
+            raise KafkaException(offset.error)
+        if offset.metadata:
+            tokens.append((offset.offset, offset.topic, offset.metadata))
     return max(tokens)[1:] if tokens else None
