@@ -13,6 +13,8 @@ __all__ = ["Diagnosis", "KafkaUnavailableError", "is_about_topic", "topic_proble
 logger = logging.getLogger("outbox.relay.kafka")
 
 _MISSING = {
+    # Given to the records queued for a partition when its topic is deleted.
+    KafkaError._DESTROY,
     KafkaError.UNKNOWN_TOPIC_OR_PART,
     KafkaError._UNKNOWN_TOPIC,
     KafkaError._UNKNOWN_PARTITION,
