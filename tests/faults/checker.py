@@ -1,8 +1,9 @@
 """Compares what was committed with what arrived. It imports nothing of the product."""
 
-import json
 from collections import defaultdict
 from typing import NamedTuple
+
+import orjson
 
 LOST = "lost"
 UNCOMMITTED = "sent but never committed"
@@ -43,7 +44,7 @@ class Violations(defaultdict):
 
 
 def identify(body):
-    payload = json.loads(body)
+    payload = orjson.loads(body)
     return payload["nonce"], payload["number"]
 
 
@@ -60,7 +61,9 @@ def check(entries, promise, arrivals):
         if entry.topic not in promise.topics:
             yield MISROUTED, event
         key = entry.key(number)
-        if arrival.body != _encode(entry.payload(number)) or (promise.keyed and arrival.key != key):
+        if arrival.body != orjson.dumps(entry.payload(number)) or (
+            promise.keyed and arrival.key != key
+        ):
             yield WRONG_BYTES, (event, arrival)
 
         emitted_id = entry.id if promise.event_ids else None
@@ -85,10 +88,3 @@ def check(entries, promise, arrivals):
         if entry.topic in promise.topics:
             missing = (n for n in entry.numbers if (entry.nonce, n) not in effects)
             yield from ((LOST, (entry, number)) for number in missing)
-
-
-_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
-
-
-def _encode(payload):
-    return _json.encode(payload).encode()

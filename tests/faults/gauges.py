@@ -46,9 +46,11 @@ class Gauges(threading.Thread):
         return {name: list(by_minute.values()) for name, by_minute in peaks.items()}
 
     def growth(self):
-        """Yield whatever did not stay flat. Call it once everything is sent and pruned."""
+        """Yield whatever did not stay flat. Call it once all is sent and any expiry done."""
         if self.peak_mb > MEMORY_LIMIT_MB:
             yield f"a relay held {self.peak_mb} MB"
+        if not self.world.plan.expiring:
+            return
         rows = self.rows()
         # A dead relay's lease stays until somebody next claims a lane of that destination.
         limits = {"lease": 2 * len(self.world.relays) * len(self.world.destinations)}

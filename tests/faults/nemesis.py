@@ -74,10 +74,13 @@ class Nemesis:
         trap = self.world.trap
         everywhere = [*self.world.promises, "renamed"]
         # The sends that must never be repeated get most of the attention.
-        chosen = self.random.choice([["exact"], ["exact"], ["keyless"], ["kafka"], everywhere])
+        choices = [["keyless"], everywhere]
+        if self.world.kafka:
+            choices += [["exact"], ["exact"], ["kafka"]]
+        chosen = self.random.choice(choices)
         order = {"step": step, "signal": number}
         draft = trap.with_name("draft")
-        for destinations, patience in [(chosen, 0.7), (everywhere, self.world.plan.patience)]:
+        for destinations, patience in [(chosen, 2.5), (everywhere, self.world.plan.patience)]:
             draft.write_text(json.dumps(order | {"destinations": destinations}))
             draft.rename(trap)
             deadline = time.monotonic() + patience

@@ -15,6 +15,7 @@ SELECT e.id, e.payload FROM outbox.delivery v JOIN outbox.event e USING (seq)
 WHERE v.state = 'in_doubt'
   AND v.destination = (SELECT id FROM outbox.destination WHERE name = 'keyless')
 """
+_SENDING = "SELECT max(acknowledged_at) > now() - interval '0.5 s' FROM outbox.receipt"
 _UNFINISHED = ("pending", "retrying", "waiting", "scheduled", "dead", "in_doubt", "replaying")
 
 
@@ -33,6 +34,9 @@ class Operator:
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(0.1)
+
+    def sees_sends(self):
+        return self.do(lambda admin: admin.connection.execute(_SENDING).fetchone()[0])
 
     def unfinished(self):
         """Return the counts of `outbox status` that are not zero."""

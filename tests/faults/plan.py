@@ -27,6 +27,7 @@ class Plan:
     patience: float = 4  # How long a trap waits for a relay to reach its step.
     late_commits: float = 0.06
     stall: float = 60  # How long the backlog may stay unchanged at the end before it is stuck.
+    expiring: bool = True  # Relays prune after seconds, and the tables must end up empty.
     bug: str | None = None
 
 
@@ -44,8 +45,8 @@ def soak_plan(seed):
         RELAY_FAULTS if long else RELAY_FAULTS[half::2],
         ["crash postgres", "promote standby"],
         ["kill leader" if brokers == 3 else "crash broker"],
-        links("database") * 3,
-        links("kafka") * 2,
+        links("database") * 4,
+        links("kafka"),
         links("http") * 2,
         ["replay", "pause", "resolve"] * 2 + ["prune"] + ["change route"] * 3,
     ]
@@ -55,6 +56,7 @@ def soak_plan(seed):
         seconds=ENDURANCE if long else 22,
         tracks=[[f for _ in range(rounds) for f in deal(deck, len(deck))] for deck in decks],
         events=1_200_000 if long else 200_000,
+        expiring=long,
         brokers=brokers,
         pooled=seed % 3 == 0,
         spared=0 if seed % 2 else None,

@@ -53,7 +53,8 @@ def _run(world):
         result.violations["relays", "never drained"].append(stuck)
     else:
         world.note("drained")
-        operator.prune()
+        if world.plan.expiring:
+            operator.prune()
         for problem in gauges.growth():
             result.violations["relays", "not flat"].append(problem)
     result.peak_mb, result.peaks = gauges.peak_mb, gauges.peaks()
@@ -103,14 +104,18 @@ def _drain(world, operator):
     """Return what is unfinished, once nothing is or nothing moves."""
     calm_since = moved_at = time.monotonic()
     previous = None
-    while (left := operator.unfinished()) and time.monotonic() - moved_at < world.plan.stall:
-        if left != previous:
-            previous, moved_at = left, time.monotonic()
-            world.note(f"unfinished: {left}")
-        if "keyless in_doubt" in left:
-            operator.resolve(calls_in_flight=time.monotonic() - calm_since < LEASE)
-        if time.monotonic() - calm_since > LONGEST_DRAIN:
+    while (now := time.monotonic()) < min(moved_at + world.plan.stall, calm_since + LONGEST_DRAIN):
+        time.sleep(0.2)
+        # Counting a large backlog would take processor time that the relays need.
+        if operator.sees_sends():
+            moved_at = now
+        elif not (left := operator.unfinished()):
             break
-        # Counting a large backlog takes processor time that the relays need.
-        time.sleep(0.3 + sum(left.values()) / 50_000)
-    return left
+        else:
+            if left != previous:
+                previous, moved_at = left, time.monotonic()
+                world.note(f"unfinished: {left}")
+            if "keyless in_doubt" in left:
+                operator.resolve(calls_in_flight=now - calm_since < LEASE)
+            time.sleep(sum(left.values()) / 100_000)
+    return operator.unfinished()

@@ -20,7 +20,6 @@ from tests.rig.postgres import Postgres
 from tests.rig.proxy import Proxy
 from tests.rig.relays import Relays, environment
 
-RETENTION = 10
 SECRET = "whsec_" + "A" * 32
 RETRY = {"max_attempts": 1000, "initial_delay": "50ms", "max_delay": "500ms"}
 
@@ -56,7 +55,7 @@ class World(ExitStack):
         self._describe_destinations()
         self.launcher = self.enter_context(Relays(self.folder))
         self.relays = [self._start_relay(slot) for slot in range(self.plan.relays)]
-        wait_until(self._all_relays_joined, 120)
+        wait_until(self._relays_are_working, 120)
         self._start_writers()
         self.note("started")
 
@@ -137,7 +136,7 @@ class World(ExitStack):
         return {
             "database_url": url,
             "lease": f"{LEASE}s",
-            "retention": f"{RETENTION}s",
+            "retention": "5s" if self.plan.expiring else "1h",
             "database_timeout": "10s",
             "shutdown_timeout": "3s",
             "destinations": self.destinations,
@@ -159,11 +158,13 @@ class World(ExitStack):
     def has_current_relay(self):
         return self.destinations in self._configured.values()
 
-    def _all_relays_joined(self):
+    def _relays_are_working(self):
         for relay in self.relays:
             assert relay.running, relay.log
         joined = self.postgres.execute("SELECT count(DISTINCT relay) FROM outbox.lease")
-        return joined == [(len(self.relays),)]
+        logs = self.launcher.logs()
+        working = all(f"Destination {name}: holding" in logs for name in self.destinations)
+        return working and joined == [(len(self.relays),)]
 
     def _start_writers(self):
         orders, bulk, exact, widened, added = self.topics.values()
