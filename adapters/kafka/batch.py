@@ -116,7 +116,7 @@ class Batch:
     async def _screen(self) -> None:
         """Takes out of `unsent` whatever has failed or would, and its key's later events."""
         records, obstacles = self._records, self._obstacles
-        barred = {
+        barred: dict[str, dict[int | None, str]] = {
             topic.name: obstacles.reasons(topic.name)
             if topic.partitions
             else {None: obstacles.last_reason(topic.name)}

@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 
 from confluent_kafka import KafkaException, TopicCollection
-from confluent_kafka.admin import AclOperation, AdminClient, ConfigResource
+from confluent_kafka.admin import AclOperation, AdminClient, ConfigResource  # type: ignore[attr-defined]
 
 from outbox.adapters.kafka.client import Client
 from outbox.adapters.kafka.errors import Diagnosis, KafkaUnavailableError, topic_problem
