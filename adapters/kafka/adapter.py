@@ -70,6 +70,9 @@ class KafkaAdapter(BatchAdapter[KafkaSettings]):
         if transactions is None:
             raise RuntimeError("take_over() must come first")
         if self._token_topic is None:
+            # This also waits for the group's coordinator, which a new cluster has yet to start.
+            await self.committed_token()
+        if self._token_topic is None:
             cluster = await in_thread(Cluster, self.settings, self.settings.timeout)
             self._token_topic = next(iter(cluster.routed_topics()), None)
         # Without a topic there is nowhere to keep it. The first batch will bring one.

@@ -3,6 +3,7 @@
 The token is the metadata of one consumer offset, in a group that nobody consumes with.
 """
 
+import asyncio
 import time
 from collections.abc import Callable
 from typing import Any
@@ -67,9 +68,12 @@ class Transactions:
 
     async def _call(self, what: str, call: Callable[..., None], *arguments: Any) -> None:
         try:
-            await in_thread(call, *arguments, self._timeout)
+            # librdkafka overruns its timeout for good once it has given up finding a coordinator.
+            await asyncio.wait_for(in_thread(call, *arguments, self._timeout), self._timeout + 1)
         except KafkaException as error:
             raise self._failure(what, error) from None
+        except TimeoutError:
+            raise self.client.diagnosis.unavailable(f"did not {what} in time") from None
 
     def _failure(self, what: str, error: KafkaException) -> Exception:
         self.client.poll()

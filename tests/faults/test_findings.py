@@ -31,3 +31,17 @@ def test_status_stays_cheap_when_deliveries_outgrow_their_statistics(db, sql, re
     with Admin.connect(db) as admin, admin.transaction():
         assert admin.status().destinations["stream"].pending == 1000
         assert admin.scalar(_ROWS_READ) < 20_000
+
+
+def test_exactly_once_reports_a_cluster_without_a_group_coordinator(db, new_kafka, relays):
+    # Two replicas cannot be had, as on a new cluster in the moment before the topic exists.
+    kafka = new_kafka(properties={"offsets.topic.replication.factor": 2})
+    stream = {
+        "type": "kafka",
+        "topics": [kafka.create_topic()],
+        "bootstrap_servers": kafka.bootstrap_servers,
+        "exactly_once": True,
+        "timeout": "5s",
+    }
+    relay = relays.start({"database_url": db, "destinations": {"stream": stream}})
+    relay.wait_for_log("Destination stream is failing", 90)
