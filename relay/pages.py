@@ -14,6 +14,7 @@ from outbox.schemas.message import Message
 seq_of: Callable[[Message], int] = attrgetter("seq")
 _payload_of = attrgetter("payload")
 _headers_of = attrgetter("headers_json")
+_READS_AFTER_A_LARGE_EVENT = 100
 
 # The fields of a Message from `topic` to `tracestate`, read from an event named `e`.
 EVENT_FIELDS = (
@@ -36,35 +37,46 @@ LEASE_HOLDS = """EXISTS (
     WHERE token = %(token)s AND server_started_at = pg_postmaster_start_time())"""
 
 # One statement, so that one snapshot covers the gaps and everything after them. Events that are
-# not wanted still come back as a bare `seq`, or they would look like gaps. A failed guard is
-# reported as a lone row with a negative `seq`.
+# not wanted still come back as a bare `seq`, or they would look like gaps. A failed guard comes
+# back as a lone `seq` of -1.
 _PAGE = f"""
 WITH guard AS MATERIALIZED (
     SELECT {LEASE_HOLDS} AND NOT EXISTS (
         SELECT FROM unnest(%(xids)s::xid8[]) awaited
         WHERE pg_visible_in_snapshot(awaited, pg_current_snapshot())) AS holds
-)
-SELECT e.seq, e.lane, {", ".join(f"CASE WHEN wanted THEN {f} END" for f in EVENT_FIELDS)},
-       CASE WHEN e.deliver_at > now() THEN date_part('epoch', e.deliver_at) END,
-       %(replay)s::bigint
-FROM (
-    SELECT *, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before
-    FROM (
-        SELECT e.*, CASE WHEN wanted THEN {EVENT_SIZE} ELSE 0 END AS size
-        FROM unnest(%(ranges)s::int8multirange) unread
-        CROSS JOIN LATERAL (
-            SELECT *, (%(lanes)s::bigint >> lane) & 1 = 1 AND (<routed>) AS wanted
-            FROM {{schema}}.event
-            WHERE seq >= lower(unread) AND seq < upper(unread)
-            ORDER BY seq LIMIT %(events)s::bigint
-        ) e
-        WHERE (SELECT holds FROM guard)
-        LIMIT %(events)s::bigint
+), found AS (
+    SELECT e.* FROM unnest(%(ranges)s::int8multirange) unread
+    CROSS JOIN LATERAL (
+        SELECT *, CASE WHEN (%(lanes)s::bigint >> lane) & 1 = 1 AND (<routed>)
+                       THEN {EVENT_SIZE} END AS size
+        FROM {{schema}}.event e
+        WHERE seq >= lower(unread) AND seq < upper(unread)
+        ORDER BY seq LIMIT %(events)s::bigint
     ) e
-) e
-WHERE bytes_before < %(bytes)s::bigint
+    LIMIT CASE WHEN (SELECT holds FROM guard) THEN %(events)s::bigint ELSE 0 END
+)
+<events>
 UNION ALL
 SELECT -1{", NULL" * (len(Message._fields) - 1)} FROM guard WHERE NOT holds
+"""
+
+
+def _select(seq: str, wanted: str) -> str:
+    fields = ", ".join(f"CASE WHEN {wanted} THEN {name} END" for name in EVENT_FIELDS)
+    later = "CASE WHEN e.deliver_at > now() THEN date_part('epoch', e.deliver_at) END"
+    return f"SELECT {seq}, e.lane, {fields}, {later}, %(replay)s::bigint"
+
+
+# A running total of sizes costs PostgreSQL a quarter of the read, so small events go without one.
+# Any that is larger than its even share of the page comes back empty, with a `seq` of 0.
+_SMALL_EVENTS = f"""
+{_select("CASE WHEN size > %(bytes_each)s::integer THEN 0 ELSE seq END", "size <= %(bytes_each)s")}
+FROM found e
+"""
+_ANY_EVENTS = f"""
+{_select("seq", "size IS NOT NULL")}
+FROM (SELECT *, sum(coalesce(size, 0)) OVER (ROWS UNBOUNDED PRECEDING) AS bytes FROM found) e
+WHERE bytes - coalesce(size, 0) < %(bytes)s::bigint
 """
 
 
@@ -108,8 +120,11 @@ def _message_row(cursor: object) -> Callable[[Sequence[Any]], Message]:
 class PageReader:
     def __init__(self, db: Database, token: UUID, selection: Selection) -> None:
         self._db = db
-        self._query = _PAGE.replace("<routed>", selection.condition)
+        page = _PAGE.replace("<routed>", selection.condition)
+        self._small_events = page.replace("<events>", _SMALL_EVENTS)
+        self._any_events = page.replace("<events>", _ANY_EVENTS)
         self._params = selection.params | {"token": token, "replay": selection.replay}
+        self._summing_reads = 0
         self._fitted = END
 
     async def read(
@@ -123,16 +138,25 @@ class PageReader:
             "lanes": lanes,
             "events": limit,
             "bytes": room.bytes,
+            "bytes_each": room.bytes // limit,
             "xids": "{" + ",".join(map(str, awaited_xids)) + "}",
         }
-        rows: list[Message] = await self._db.fetch(
-            self._query, params, rows=_message_row, prepare=True
-        )
-        if rows and rows[0].seq < 0:
+        query = self._any_events if self._summing_reads else self._small_events
+        rows: list[Message] = await self._db.fetch(query, params, rows=_message_row, prepare=True)
+        seqs = list(map(seq_of, rows))
+        if seqs == [-1]:
             return None
+        if not all(seqs):
+            self._summing_reads = _READS_AFTER_A_LARGE_EVENT
+            return await self.read(ranges, lanes, room, awaited_xids)
+
         messages = list(filter(attrgetter("topic"), rows))
         # Headers are counted in characters here and in bytes there, so leave room for UTF-8.
-        cut_by_size = size_of(messages) * 4 >= room.bytes
-        self._fitted = len(rows) if cut_by_size else min(self._fitted * 2, END)
-        end = rows[-1].seq + 1 if cut_by_size or len(rows) == limit else END
-        return Page(messages, Ranges.of(list(map(seq_of, rows))), end)
+        cut_by_size = self._summing_reads > 0 and size_of(messages) * 4 >= room.bytes
+        if cut_by_size:
+            self._fitted = len(rows)
+        else:
+            self._fitted = min(self._fitted * 2, END)
+            self._summing_reads = max(self._summing_reads - 1, 0)
+        end = seqs[-1] + 1 if cut_by_size or len(rows) == limit else END
+        return Page(messages, Ranges.of(seqs), end)

@@ -80,6 +80,8 @@ def test_a_writer_paused_between_drawing_seq_and_writing_is_waited_for(
         CREATE TRIGGER stall BEFORE INSERT ON outbox.event
         FOR EACH ROW WHEN (NEW.topic = 'slow') EXECUTE FUNCTION stall();
         SELECT pg_advisory_lock(7)""")
+    # The first draw is logged, which would give the writer a transaction id.
+    sql.execute("SELECT nextval('outbox.event_seq_seq')")
     relays.start(config(db, hook=receiver.destination()))
     wait_until(lambda: query(db, "SELECT FROM outbox.lane WHERE owner IS NOT NULL"))
     slow = threading.Thread(target=emit, args=[db, [1]], kwargs={"topic": "slow"})
