@@ -36,6 +36,12 @@ def connection_options(url: str) -> dict[str, Any]:
     from psycopg import ProgrammingError
     from psycopg.conninfo import conninfo_to_dict
 
+    # libpq would take the start of such a password for the port, and quote it in its error.
+    if re.match(r"\s*[\w+]+://[^/@]*:[^/@]*/[^?]*@", url):
+        raise ConfigError(
+            "The database URL is ambiguous. Percent-encode any / in the password as %2F, "
+            "and any @ in the database's name as %40."
+        )
     try:
         given = conninfo_to_dict(re.sub(r"^(postgres(?:ql)?)\+\w+://", r"\1://", url.strip()))
     except ProgrammingError:

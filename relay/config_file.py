@@ -78,12 +78,6 @@ def read_settings(
         raise ConfigError(f"{file}: {' '.join(problems)}")
     if not settings.get("database_url"):
         raise ConfigError(NO_DATABASE)
-    # libpq would take the start of such a password for the port, and quote it in its error.
-    if re.match(r"\s*[\w+]+://[^/@]*:[^/@]*/[^?]*@", str(settings["database_url"])):
-        raise ConfigError(
-            "The database URL is ambiguous. Percent-encode any / in the password as %2F, "
-            "and any @ in the database's name as %40."
-        )
     return settings, used
 
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from outbox.database import connection_options
 from outbox.errors import ConfigError
 from outbox.relay.config import Config, load_config
 from outbox.relay.config_file import load_database
@@ -98,6 +99,16 @@ def test_a_misspelt_required_key_is_one_mistake():
 def test_a_secret_in_the_wrong_setting_is_not_repeated(monkeypatch):
     monkeypatch.setenv("TOKEN", SECRET)
     assert "${TOKEN} is not a duration" in refusal(DATABASE + 'retention = "${TOKEN}"')
+
+
+@pytest.mark.parametrize("scheme", ["postgresql", "postgresql+asyncpg"])
+def test_a_password_that_would_be_read_as_the_port_is_refused_unquoted(scheme):
+    url = f"{scheme}://shop:hunter2/x@127.0.0.1/shop"
+    assert "%2F" in refusal(f'database_url = "{url}"')
+    with pytest.raises(ConfigError, match="%2F") as raised:
+        connection_options(url)
+    assert "hunter2" not in str(raised.value)
+    assert connection_options(url.replace("2/x", "2%2Fx"))["password"] == "hunter2/x"
 
 
 def test_a_loaded_configuration_prints_no_secret():
