@@ -22,6 +22,7 @@ __all__ = ["app"]
 app = typer.Typer(no_args_is_help=True, help="Run and inspect jobs that are safe to start twice.")
 
 _TRY_AGAIN = 75  # EX_TEMPFAIL
+_SLOT_WIDTH = len("2027-01-02T03:00:00Z")
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.")]
 
@@ -198,7 +199,10 @@ def history(
     else:
         columns = ("job", "key", "state", "attempts", "started_at")
         rows = [[*(run[column] for column in columns), _outcome(run)] for run in runs]
-        show(table(["Job", "Key", "State", ">Attempts", "Started", "Outcome"], rows))
+        listing = table(["Job", "Key", "State", ">Attempts", "Started", "Outcome"], rows)
+        # A slot stays on one line, for pasting in --slot. Longer keys fold, or they would be cut.
+        listing.columns[1].no_wrap = all(len(run["key"]) <= _SLOT_WIDTH for run in runs)
+        show(listing)
 
 
 def _outcome(run: dict[str, Any]) -> str | None:

@@ -80,7 +80,7 @@ def resolve(
 
 def show_sample(sample: Sequence["Sample"], count: int, *, err: bool) -> None:
     rows = [(event.id, event.topic, event.key, event.destination) for event in sample]
-    listing = table(["Id", "Topic", "Key", "Destination"], rows)
+    listing = table(["ID", "Topic", "Key", "Destination"], rows)
     listing.columns[0].no_wrap = True
     show(listing, err=err)
     if count > len(sample):

@@ -69,6 +69,10 @@ def _notes(name: str, destination: DestinationStatus, status: Status) -> Iterato
         yield cell(note, "yellow")
     if destination.problem:
         yield cell(f"Failing{lasting(destination.failing_since)}: {destination.problem}", "red")
+    elif destination.retrying:
+        # Too few failures to open the breaker: a quiet destination can be down and show only this.
+        note = f"{destination.retrying:,} retrying. `outbox list --state retrying` says why."
+        yield cell(note, "yellow")
     if status.relays and not destination.relays and not destination.paused:
         yield cell(f"No live relay serves it. Configure it, or run `outbox forget {name}`.", "red")
     if destination.needs_recovery:

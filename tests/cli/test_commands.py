@@ -47,6 +47,13 @@ def test_status_counts_each_state_and_says_what_is_wrong(run, troubled, sql):
         assert expected in words(text)
 
 
+def test_status_points_at_retries_while_the_destination_is_not_yet_failing(run, troubled, sql):
+    hint = "crm: 1 retrying. `outbox list --state retrying`"
+    assert hint not in run("status", check=True).stdout
+    sql.execute("UPDATE outbox.lease SET problem = NULL, failing_since = NULL")
+    assert hint in run("status", check=True).stdout
+
+
 def test_the_rate_counts_only_recent_acknowledgements(admin, shop):
     crm = shop.destination("crm", "orders")
     shop.receipt(crm, [1], sent=9_000, acknowledged_at=shop.now("-1h"))

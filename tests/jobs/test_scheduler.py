@@ -183,6 +183,7 @@ def test_list_and_history_show_an_overdue_job_and_its_recovery(daily, db, sql, c
         ("skipped", None),
     ]
     assert "2 slots" in jobs("history", "--state", "skipped")
+    assert all(run["key"] in jobs("history") for run in history)
     jobs("forget", "daily")
     assert job_reports(sql, "outbox")[0].next_slot is None
     assert "completed" in jobs("list")
