@@ -16,7 +16,7 @@ from outbox.schemas import cloudevents
 from outbox.schemas.message import JSON, Message
 from outbox.schemas.webhooks import Signer, decode_secret, standard_body
 
-__all__ = ["WebhookAdapter", "WebhookSettings"]
+__all__ = ["WebhookAdapter"]
 
 _ACKNOWLEDGED = Acknowledged()
 _OVERLOADED = (502, 503, 504)

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from outbox.errors import (
+    ConfigError,
     InvalidEventError,
     InvalidMessageError,
     NotMigratedError,
@@ -13,6 +14,7 @@ from outbox.errors import (
 )
 
 __all__ = [
+    "ConfigError",
     "Event",
     "InvalidEventError",
     "InvalidMessageError",

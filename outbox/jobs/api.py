@@ -17,7 +17,8 @@ from outbox.jobs.heartbeat import Heartbeat
 from outbox.jobs.ledger import Completed, Ledger
 from outbox.jobs.run import AsyncRun, Run, attempt
 from outbox.jobs.schedule import Schedule, slot_key
-from outbox.jobs.values import DEFAULT_LEASE, Duration, Key, Limits, checked_name, seconds
+from outbox.jobs.values import DEFAULT_LEASE, Duration, Limits, checked_name, seconds
+from outbox.schemas.event import Key
 
 __all__ = ["Job", "aonce", "job", "once"]
 

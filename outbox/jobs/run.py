@@ -20,7 +20,8 @@ from outbox.jobs.errors import Interrupted, LeaseLostError, RunError
 from outbox.jobs.heartbeat import Heartbeat
 from outbox.jobs.ledger import Ledger, log
 from outbox.jobs.transaction import FencedTransaction
-from outbox.jobs.values import Key, checked_name, describe, encode_result
+from outbox.jobs.values import checked_name, describe, encode_result
+from outbox.schemas.event import Key
 
 __all__ = ["AsyncRun", "Run", "attempt", "idempotency_key"]
 

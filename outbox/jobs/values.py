@@ -4,17 +4,16 @@ import re
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self
-from uuid import UUID
 
 from outbox.errors import ConfigError, InvalidEventError
 from outbox.jobs.errors import RunError
+from outbox.schemas.event import Key
 from outbox.schemas.payload import encode_payload
 from outbox.schemas.units import parse_duration
 
 __all__ = [
     "DEFAULT_LEASE",
     "Duration",
-    "Key",
     "Limits",
     "checked_name",
     "describe",
@@ -23,7 +22,6 @@ __all__ = [
 ]
 
 Duration = str | timedelta
-Key = str | int | UUID
 
 DEFAULT_LEASE = "60s"
 _MAX_NAME_BYTES = 1_000

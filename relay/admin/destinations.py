@@ -5,6 +5,7 @@ from outbox.relay.admin.changes import Tally
 from outbox.relay.admin.filters import STATES, Filter
 from outbox.relay.admin.replay_progress import ReplayProgress
 from outbox.relay.admin.selection import selection
+from outbox.relay.admin.status import LIVE_LEASE
 from outbox.relay.config_file import suggest
 
 __all__ = ["Destinations"]
@@ -19,10 +20,10 @@ _RESUME = """
 UPDATE {schema}.destination SET paused_at = NULL, paused_reason = NULL
 WHERE id = %(id)s AND paused_at IS NOT NULL
 """
-_SERVED = """
-SELECT name FROM {schema}.destination d
+_SERVED = f"""
+SELECT name FROM {{schema}}.destination d
 WHERE forgotten_at IS NULL AND paused_at IS NULL
-  AND EXISTS (SELECT FROM {schema}.lease WHERE destination = d.id AND expires_at > now())
+  AND EXISTS (SELECT FROM {{schema}}.lease WHERE destination = d.id AND {LIVE_LEASE})
 """
 _PATTERNS = "SELECT pattern FROM {schema}.route WHERE destination = %(id)s AND ended_at IS NULL"
 _LOST = """

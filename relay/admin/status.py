@@ -6,12 +6,12 @@ from datetime import datetime, timedelta
 from outbox.relay.admin.backlog import ALL_SEQS, UNREAD
 from outbox.relay.admin.store import RecordedDestination, Store
 
-__all__ = ["DestinationStatus", "Status", "StatusReader"]
+__all__ = ["LIVE_LEASE", "DestinationStatus", "Status", "StatusReader"]
 
-_LIVE = "expires_at > now() AND server_started_at = pg_postmaster_start_time()"
+LIVE_LEASE = "expires_at > now() AND server_started_at = pg_postmaster_start_time()"
 _OVERVIEW = f"""
 SELECT now() AS at, (SELECT count(*) FROM {{schema}}.unrouted_event) AS unrouted,
-       ARRAY(SELECT DISTINCT relay FROM {{schema}}.lease WHERE {_LIVE} ORDER BY relay) AS relays
+       ARRAY(SELECT DISTINCT relay FROM {{schema}}.lease WHERE {LIVE_LEASE} ORDER BY 1) AS relays
 """
 
 # One statement, so that an event moving from the log to `delivery` is counted once.
@@ -61,7 +61,7 @@ FROM (
            min(failing_since) AS failing_since,
            (array_agg(problem ORDER BY failing_since) FILTER (WHERE problem IS NOT NULL))[1]
                AS problem
-    FROM {{schema}}.lease WHERE destination = %(id)s AND {_LIVE}
+    FROM {{schema}}.lease WHERE destination = %(id)s AND {LIVE_LEASE}
 ) leases
 """
 

@@ -9,7 +9,7 @@ from outbox.database import connect
 from outbox.errors import ConfigError
 from outbox.relay.cli.options import ConfigPath, DatabaseUrl, Schema
 from outbox.relay.cli.output import say
-from outbox.schemas.units import parse_duration
+from outbox.relay.cli.times import parse_seconds
 
 Roles = list[str] | None
 
@@ -40,10 +40,7 @@ def migrate(
     writers, relays = grant_writer or (), grant_relay or ()
     if check and (sql or writers or relays):
         raise ConfigError("--check only looks. Leave out --sql, --grant-writer and --grant-relay.")
-    try:
-        seconds = parse_duration(lock_timeout)
-    except ValueError as error:
-        raise ConfigError(f"--lock-timeout: {error}.") from None
+    seconds = parse_seconds(lock_timeout, "--lock-timeout")
     url, schema = load_database(
         config, database_url="postgresql://unused" if sql else database_url, schema=schema
     )

@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from outbox.errors import ConfigError
 from outbox.relay.cli.options import ConfigPath, DatabaseUrl, DryRun, Json, Yes, admin_command
 from outbox.relay.cli.output import confirm, plural, print_json, say
-from outbox.relay.cli.times import format_duration
+from outbox.relay.cli.times import format_duration, parse_seconds
 
 if TYPE_CHECKING:
     from outbox.relay.admin import Admin, Pruned
@@ -32,12 +31,8 @@ def prune(
     An event is deleted only when every destination has finished with it.
     """
     from outbox.relay.config import load_config
-    from outbox.schemas.units import parse_duration
 
-    try:
-        seconds = None if older_than is None else parse_duration(older_than)
-    except ValueError as error:
-        raise ConfigError(f"--older-than: {error}.") from None
+    seconds = None if older_than is None else parse_seconds(older_than, "--older-than")
     settings = load_config(config, database_url=database_url, destinations=False)
     periods = admin.retention(settings, older_than=seconds)
     age = format_duration(periods.events)

@@ -16,7 +16,7 @@ import psycopg
 from outbox.errors import OutboxError
 from outbox.relay.demo.process import Child, Scratch, reserve_port
 
-__all__ = ["PostgresError", "ThrowawayPostgres", "find_binaries", "hand_over", "unprivileged"]
+__all__ = ["PostgresError", "ThrowawayPostgres", "hand_over", "unprivileged"]
 
 _START_TIMEOUT = 90
 # Where Debian, Red Hat and Homebrew keep the server, off the PATH.

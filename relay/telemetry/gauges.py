@@ -11,6 +11,7 @@ from outbox.database import connect
 from outbox.errors import OutboxError
 from outbox.jobs.history import job_reports
 from outbox.relay.admin import Admin
+from outbox.relay.admin.status import LIVE_LEASE
 from outbox.relay.telemetry.metrics import Metric, Reading
 
 __all__ = ["DatabaseGauges"]
@@ -25,10 +26,10 @@ _MOST_JOBS = 200
 _WAITING_STATES = ("pending", "retrying", "waiting", "scheduled", "replaying")
 _RUN_STATES = ("running", "completed", "failed", "skipped")
 
-_REPORTER = """
-SELECT min(relay) FROM {schema}.lease
-WHERE expires_at > now()
-  AND joined_at = (SELECT min(joined_at) FROM {schema}.lease WHERE expires_at > now())
+_REPORTER = f"""
+SELECT min(relay) FROM {{schema}}.lease
+WHERE {LIVE_LEASE}
+  AND joined_at = (SELECT min(joined_at) FROM {{schema}}.lease WHERE {LIVE_LEASE})
 """
 
 
