@@ -9,7 +9,7 @@ from outbox.adapters.kafka.client import Client
 from outbox.adapters.kafka.errors import Diagnosis, KafkaUnavailableError, topic_problem
 from outbox.adapters.kafka.settings import KafkaSettings
 from outbox.adapters.kafka.threads import in_thread
-from outbox.adapters.kafka.transactions import Transactions
+from outbox.adapters.kafka.transactions import Transactions, read_token
 from outbox.adapters.protocol import Finding
 
 __all__ = ["Cluster", "check_cluster"]
@@ -117,6 +117,8 @@ async def _try_transaction(
         await transactions.fence()
         remedy = "Grant Read on groups with the prefix outbox-."
         if topics:
+            # This waits for the group's coordinator, without which storing a token would hang.
+            await in_thread(read_token, settings.model_copy(update={"timeout": timeout}), group)
             transactions.begin()
             try:
                 await transactions.add_token(topics[0], "doctor")

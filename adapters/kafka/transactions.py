@@ -6,16 +6,15 @@ The token is the metadata of one consumer offset, in a group that nobody consume
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 from confluent_kafka import (
     Consumer,
-    ConsumerGroupTopicPartitions,
     KafkaError,
     KafkaException,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient
 
 from outbox.adapters.kafka.client import Client
 from outbox.adapters.kafka.errors import Diagnosis
@@ -83,26 +82,31 @@ class Transactions:
 def read_token(settings: KafkaSettings, group: str) -> tuple[str, str] | None:
     """The topic and the token last committed. Blocks until no transaction could change them."""
     diagnosis = Diagnosis(settings)
-    admin = AdminClient(diagnosis.properties())
+    # Not the admin client: librdkafka's crashes the process on "not the coordinator".
+    group_settings = {
+        "group.id": group,
+        "enable.auto.commit": False,
+        "isolation.level": "read_committed",
+    }
     deadline = time.monotonic() + settings.timeout
-    while True:
-        try:
-            return _fetch_token(admin, group, max(deadline - time.monotonic(), _PAUSE))
-        except KafkaException as failure:
-            error = failure.args[0]
-        # The admin client does not wait for a coordinator that is moving or loading.
-        time.sleep(_PAUSE)
-        if error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED or time.monotonic() > deadline:
-            admin.poll(0)
-            raise diagnosis.unavailable(f"did not give the offsets of {group} ({error.str()})")
+    with closing(Consumer(diagnosis.properties() | group_settings)) as consumer:
+        while True:
+            try:
+                return _fetch_token(consumer, max(deadline - time.monotonic(), _PAUSE))
+            except KafkaException as failure:
+                error = failure.args[0]
+            # The coordinator may be moving or loading.
+            time.sleep(_PAUSE)
+            if error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED or time.monotonic() > deadline:
+                consumer.poll(0)
+                raise diagnosis.unavailable(f"did not give the offsets of {group} ({error.str()})")
 
 
-def _fetch_token(admin: AdminClient, group: str, timeout: float) -> tuple[str, str] | None:
-    requests = admin.list_consumer_group_offsets(
-        [ConsumerGroupTopicPartitions(group)], require_stable=True, request_timeout=timeout
-    )
+def _fetch_token(consumer: Consumer, timeout: float) -> tuple[str, str] | None:
+    # Every topic, since the token's may no longer be routed here.
+    places = [TopicPartition(topic, 0) for topic in consumer.list_topics(timeout=timeout).topics]
     tokens = []
-    for offset in requests[group].result().topic_partitions:
+    for offset in consumer.committed(places, timeout) if places else ():
         if offset.error:
             raise KafkaException(offset.error)
         if offset.metadata:
