@@ -1,5 +1,6 @@
 """Fixtures over the servers in tests/rig. See docs/testing.md."""
 
+import signal
 from contextlib import ExitStack
 
 import psycopg
@@ -17,6 +18,8 @@ KAFKA_KEEPER_PORT = pytest.StashKey[int]()
 
 
 def pytest_configure(config):
+    # A run in the background inherits an ignored SIGINT, and so would the commands under test.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if hasattr(config, "workerinput"):
         config.stash[KAFKA_KEEPER_PORT] = config.workerinput["kafka_keeper_port"]
     else:
