@@ -48,6 +48,9 @@ class Adapter(Generic[SettingsT]):
     """For calls that must not happen twice: the seconds for which the provider remembers an
     idempotency key, or 0 if it has none. None means that a duplicate is harmless."""
 
+    obeys_timeout: bool = False
+    """True if `send` always returns within `timeout`, which saves the relay a timer."""
+
     def __init__(self, settings: SettingsT, destination: Destination) -> None:
         self.settings = settings
         self.destination = destination

@@ -7,6 +7,7 @@ it safe to carry on afterwards is the lease: a crash, restart or failover voids 
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import socket
@@ -38,6 +39,11 @@ TRANSIENT = (psycopg.OperationalError, errors.ReadOnlySqlTransaction, errors.Fea
 
 class LeaseLostError(Exception):
     """Another relay may own the lanes, or this is no longer the server that was read from."""
+
+
+@functools.lru_cache(maxsize=256)
+def _with_schema(query: str, schema: str) -> bytes:
+    return query.format(schema=schema).encode()
 
 
 def first_line(error: BaseException) -> str:
@@ -79,7 +85,7 @@ class Database:
         prepare: bool = False,
     ) -> list[Any]:
         """Runs one statement. `prepare` is for those whose plan suits tables of any size."""
-        statement = query.format(schema=self.schema).encode()
+        statement = _with_schema(query, self.schema)
 
         async def run(connection: AsyncConnection[Any], direct: bool) -> list[Any]:
             cursor = connection.cursor(binary=True, row_factory=rows)
@@ -163,6 +169,8 @@ class Database:
 
 async def _set_up(connection: AsyncConnection[Any]) -> bool:
     """Returns whether the session is ours alone. A pooler makes up the process id it announces."""
+    # libpq reads 16 kB for each turn of the event loop until one large row has grown its buffer.
+    await connection.execute("SELECT repeat(' ', 600000)")
     cursor = await connection.execute("SELECT pg_backend_pid()")
     if await cursor.fetchone() != (connection.info.backend_pid,):
         return False

@@ -1,10 +1,11 @@
 """Drives an adapter that takes one event at a time: many keys at once, each key in turn."""
 
 import asyncio
+import heapq
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from outbox.adapters import Acknowledged, Failure, Outcome, Retry, Unknown
 from outbox.relay.delivery import Delivery
@@ -14,13 +15,23 @@ from outbox.relay.pages import Room
 from outbox.relay.sender import Sender, Shared, Which, describe
 from outbox.schemas.message import LANES, Message
 
+_OUTCOMES = (Acknowledged, Failure)
+
 
 @dataclass(slots=True, eq=False)
 class _Chain:
     """One key's events in order. The first is in flight, or the chain is waiting for its turn."""
 
     name: Hashable
-    messages: deque[Message] = field(default_factory=deque)
+    messages: deque[Message]
+
+    def turn(self) -> "_Turn":
+        """Live events go first, and the oldest first, which also keeps receipts compact."""
+        first = self.messages[0]
+        return first.replay, first.seq, self
+
+
+_Turn = tuple[int, int, _Chain]
 
 
 class KeyedSender(Sender):
@@ -33,7 +44,7 @@ class KeyedSender(Sender):
         self.most_in_flight = self._settings.concurrency
         self.replay_share = 2
         self._chains: dict[Hashable, _Chain] = {}
-        self._ready: deque[_Chain] = deque()
+        self._ready: list[_Turn] = []
         self._flying: set[_Chain] = set()
         self._nudge = asyncio.Event()
 
@@ -75,10 +86,11 @@ class KeyedSender(Sender):
     def _enqueue(self, messages: Sequence[Message]) -> None:
         for message in messages:
             name = (message.seq, message.replay) if message.key is None else message[2:4]
-            if (chain := self._chains.get(name)) is None:
-                chain = self._chains[name] = _Chain(name)
-                self._ready.append(chain)
-            chain.messages.append(message)
+            if chain := self._chains.get(name):
+                chain.messages.append(message)
+            else:
+                chain = self._chains[name] = _Chain(name, deque([message]))
+                heapq.heappush(self._ready, chain.turn())
         self._nudge.set()
 
     def _dequeue(self, which: Which) -> list[Message]:
@@ -89,7 +101,7 @@ class KeyedSender(Sender):
                 (taken if which(message) else kept).append(message)
             chain.messages = deque(kept)
         self._chains = {name: chain for name, chain in self._chains.items() if chain.messages}
-        self._ready = deque(chain for chain in self._ready if chain.messages)
+        self._ready = sorted(chain.turn() for *_, chain in self._ready if chain.messages)
         return taken
 
     def _slots(self) -> int:
@@ -105,11 +117,14 @@ class KeyedSender(Sender):
             or self._seconds_until_allowed() > 0
         ):
             return None
-        chain = self._ready[0]
         if self._shared.breaker.is_open:
             # An event that has failed before is the least likely to show a recovery.
-            chain = min(self._ready, key=lambda c: self._journal.delivery(c.messages[0]).tries)
-        self._ready.remove(chain)
+            turn = min(self._ready, key=lambda t: self._journal.delivery(t[2].messages[0]).tries)
+            self._ready.remove(turn)
+            heapq.heapify(self._ready)
+        else:
+            turn = heapq.heappop(self._ready)
+        chain = turn[2]
         self._flying.add(chain)
         if self._pacer:
             self._pacer.spend(1)
@@ -125,7 +140,7 @@ class KeyedSender(Sender):
                 chain.messages.clear()
             self._flying.remove(chain)
             if chain.messages:
-                self._ready.append(chain)
+                heapq.heappush(self._ready, chain.turn())
             else:
                 del self._chains[chain.name]
             self._release(done)
@@ -165,7 +180,8 @@ class KeyedSender(Sender):
         adapter, message = self._shared.adapter, delivery.message
         started_ns = time.time_ns()
         self.calls += 1
-        outcome = await _ask(adapter.send, message, seconds)
+        keeps_to_it = adapter.obeys_timeout and seconds == self._settings.timeout
+        outcome = await _ask(adapter.send, message, None if keeps_to_it else seconds)
         self.calls -= 1
         failures = {} if isinstance(outcome, Acknowledged) else {0: outcome}
         self._shared.observer.sent(
@@ -178,13 +194,13 @@ class KeyedSender(Sender):
 
 
 async def _ask(
-    method: Callable[[Message], Awaitable[Outcome]], message: Message, seconds: float
+    method: Callable[[Message], Awaitable[Outcome]], message: Message, seconds: float | None
 ) -> Outcome:
     try:
-        async with asyncio.timeout(seconds):
-            outcome = await method(message)
+        call = method(message)
+        outcome = await (call if seconds is None else asyncio.wait_for(call, seconds))
     except Exception as error:
         return Unknown(describe(error))
-    if isinstance(outcome, Acknowledged | Failure):
+    if isinstance(outcome, _OUTCOMES):
         return outcome
     return Unknown(f"the adapter returned {type(outcome).__name__}, not an outcome")

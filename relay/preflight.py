@@ -10,7 +10,7 @@ from outbox.errors import ConfigError
 from outbox.relay.handover import execute
 
 _FACTS = """
-SELECT pg_is_in_recovery(), seqcache = 1 AND seqincrement > 0 AND NOT seqcycle
+SELECT pg_is_in_recovery(), seqcache = 1 AND seqincrement = 1 AND NOT seqcycle
 FROM pg_sequence WHERE seqrelid = '{schema}.event_seq_seq'::regclass
 """
 

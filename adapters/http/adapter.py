@@ -57,6 +57,7 @@ class HttpAdapter(Adapter[HttpSettingsT]):
         self._tokens = settings.oauth2 and Tokens(
             settings.oauth2, self._transport, self._redactor, self._seconds / 2
         )
+        self.obeys_timeout = not self._tokens
 
     async def open(self) -> None:
         await self._transport.open()
