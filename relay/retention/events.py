@@ -33,11 +33,15 @@ WITH expired AS MATERIALIZED (
 ), owed AS MATERIALIZED (
     SELECT e.seq, r.destination FROM batch e
     JOIN {schema}.route r ON {schema}.takes(r, e.seq, e.lane, e.topic, e.created_at)
+), owed_to AS MATERIALIZED (
+    SELECT destination, range_agg(int8range(seq, seq + 1)) AS seqs FROM owed GROUP BY destination
 ), covered AS MATERIALIZED (
     SELECT e.seq, r.destination, r.at >= e.created_at AS in_time
     FROM span
     CROSS JOIN LATERAL (SELECT * FROM {schema}.receipt WHERE seqs && span.seqs OFFSET 0) r
-    CROSS JOIN LATERAL unnest(r.seqs * int8multirange(span.seqs)) part
+    -- Receipts also cover what was not routed to their destination, which need not be read.
+    CROSS JOIN LATERAL unnest(int8multirange(span.seqs) * r.seqs * (
+        SELECT seqs FROM owed_to WHERE destination = r.destination)) part
     CROSS JOIN LATERAL (
         SELECT seq, lane, created_at FROM {schema}.event
         WHERE seq >= lower(part) AND seq < upper(part) OFFSET 0) e
