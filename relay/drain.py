@@ -19,8 +19,9 @@ CROSS JOIN LATERAL (
     ORDER BY seq LIMIT 1) event
 LIMIT 1
 """
+# Not now(), which can be older than a row that became due before the snapshot was taken.
 _DUE = """
-SELECT FROM {schema}.lane l WHERE destination = %(destination)s AND now() >= (
+SELECT FROM {schema}.lane l WHERE destination = %(destination)s AND clock_timestamp() >= (
     SELECT due_at FROM {schema}.delivery
     WHERE destination = l.destination AND lane = l.lane AND due_at IS NOT NULL
     ORDER BY due_at LIMIT 1)

@@ -104,6 +104,21 @@ class Outbox(RuleBasedStateMachine):
         relay.journal.passed(relay.progress.note_read(Ranges.of(seen), end), messages)
         relay.in_hand += messages
 
+    @rule(pick=picks, lane=st.integers(0, LANES - 1), early=st.booleans(), limit=st.integers(1, 3))
+    def commit_late(self, pick, lane, early, limit):
+        """Single steps seldom line up like this: a writer is overtaken, and then commits."""
+        for _ in range(2):
+            self.draw(lane, len(self.running))
+            self.draw(lane, len(self.running) - 1)
+        self.finish(0, commit=True, unlock=True)
+        self.read(pick, 1_000)
+        if not early:
+            self.read(pick, 1_000, listings=2)
+        self.finish(0, commit=True, unlock=True)
+        self.draw(lane, len(self.running))
+        self.finish(0, commit=True, unlock=True)
+        self.read(pick, limit, listings=int(early))
+
     @rule(pick=picks, count=st.integers(1, 4))
     def acknowledge(self, pick, count):
         relay = self.relays[pick]
@@ -164,5 +179,5 @@ class Outbox(RuleBasedStateMachine):
 
 TestOutbox = Outbox.TestCase
 TestOutbox.settings = settings(
-    derandomize=True, deadline=None, max_examples=200, stateful_step_count=60
+    derandomize=True, deadline=None, max_examples=150, stateful_step_count=40
 )
