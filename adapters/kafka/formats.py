@@ -32,24 +32,25 @@ def encoder(format: str, source: str) -> Encoder:
         if schema:
             headers["ce_dataschema"] = schema.encode()
         if extra or trace or replay:
-            return payload, _passed_on(message) | headers
+            return payload, _with_passed_on(message, headers)
         return payload, headers
 
     def structured(message: Message) -> tuple[bytes | None, Headers]:
         # An envelope would stop a tombstone from deleting its key.
         if message.payload is None:
             return binary(message)
-        headers = _passed_on(message) | {"content-type": cloudevents.STRUCTURED.encode()}
+        headers = _with_passed_on(message, {"content-type": cloudevents.STRUCTURED.encode()})
         return cloudevents.structured(message, source), headers
 
     def debezium(message: Message) -> tuple[bytes | None, Headers]:
-        return message.payload, _passed_on(message) | {"id": message.id.encode()}
+        return message.payload, _with_passed_on(message, {"id": message.id.encode()})
 
     return {"binary": binary, "cloudevents": structured, "debezium": debezium}[format]
 
 
-def _passed_on(message: Message) -> Headers:
-    headers = {name: value.encode() for name, value in message.headers.items()}
+def _with_passed_on(message: Message, headers: Headers) -> Headers:
+    if message.headers_json:
+        headers = {name: value.encode() for name, value in message.headers.items()} | headers
     if message.traceparent and "traceparent" not in headers:
         headers["traceparent"] = message.traceparent.encode()
         if message.tracestate:

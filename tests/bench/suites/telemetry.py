@@ -27,6 +27,7 @@ def telemetry(bench):
         rows = [
             ("Neither", with_neither, untraced, ""),
             ("Metrics", with_metrics, untraced, "Scraped every second"),
+            ("Contexts alone", with_neither, traced, "Every event has one; nothing is exported"),
             ("Tracing", with_tracing, traced, "Every event has a context; 1% go to OTLP over HTTP"),
         ]
         for turn in rounds(bench):
