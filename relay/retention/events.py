@@ -37,11 +37,10 @@ WITH expired AS MATERIALIZED (
     SELECT destination, range_agg(int8range(seq, seq + 1)) AS seqs FROM owed GROUP BY destination
 ), covered AS MATERIALIZED (
     SELECT e.seq, r.destination, r.at >= e.created_at AS in_time
-    FROM span
-    CROSS JOIN LATERAL (SELECT * FROM {schema}.receipt WHERE seqs && span.seqs OFFSET 0) r
-    -- Receipts also cover what was not routed to their destination, which need not be read.
-    CROSS JOIN LATERAL unnest(int8multirange(span.seqs) * r.seqs * (
-        SELECT seqs FROM owed_to WHERE destination = r.destination)) part
+    -- One probe for the whole batch: a merged receipt is too large to unpack for each span.
+    FROM (SELECT * FROM {schema}.receipt WHERE seqs && (SELECT seqs FROM whole) OFFSET 0) r
+    JOIN owed_to USING (destination)
+    CROSS JOIN LATERAL unnest(r.seqs * owed_to.seqs) part
     CROSS JOIN LATERAL (
         SELECT seq, lane, created_at FROM {schema}.event
         WHERE seq >= lower(part) AND seq < upper(part) OFFSET 0) e
