@@ -18,9 +18,11 @@ WITH old AS MATERIALIZED (
     SELECT seqs, at, int8multirange(int8range(0, 9223372036854775807)) - seqs AS rest
     FROM {{schema}}.survey
 ), recent AS (
-    SELECT destination, lanes, seqs FROM {{schema}}.receipt WHERE seqs && (SELECT rest FROM old)
+    -- Cut down first: each range that is left gets repeated for every lane.
+    SELECT destination, lanes, seqs * (SELECT rest FROM old) AS seqs
+    FROM {{schema}}.receipt WHERE seqs && (SELECT rest FROM old)
 ), closed AS MATERIALIZED (
-    SELECT coalesce(range_agg(part), int8multirange()) * (SELECT rest FROM old) AS seqs
+    SELECT coalesce(range_agg(part), int8multirange()) AS seqs
     FROM (SELECT range_intersect_agg(seqs) AS seqs
           FROM ({BY_LANE.format(receipts="recent")}) by_lane
           GROUP BY destination HAVING count(*) = 32) by_destination, unnest(seqs) part

@@ -27,6 +27,7 @@ class Plan:
     patience: float = 4  # How long a trap waits for a relay to reach its step.
     late_commits: float = 0.06
     stall: float = 60  # How long the backlog may stay unchanged at the end before it is stuck.
+    longest_drain: float = 300
     expiring: bool = True  # Relays prune after seconds, and the tables must end up empty.
     bug: str | None = None
 

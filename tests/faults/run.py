@@ -13,8 +13,6 @@ from tests.faults.on_call import Operator
 from tests.faults.plan import LEASE
 from tests.faults.world import World
 
-LONGEST_DRAIN = 300
-
 
 @dataclass
 class Result:
@@ -104,7 +102,8 @@ def _drain(world, operator):
     """Return what is unfinished, once nothing is or nothing moves."""
     calm_since = moved_at = time.monotonic()
     previous = None
-    while (now := time.monotonic()) < min(moved_at + world.plan.stall, calm_since + LONGEST_DRAIN):
+    give_up_at = calm_since + world.plan.longest_drain
+    while (now := time.monotonic()) < min(moved_at + world.plan.stall, give_up_at):
         time.sleep(0.2)
         # Counting a large backlog would take processor time that the relays need.
         if operator.sees_sends():

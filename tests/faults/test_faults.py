@@ -52,7 +52,7 @@ def test_the_harness_catches_closing_holes_on_a_timeout(tmp_path):
 
 def test_the_harness_catches_a_relay_without_fencing(tmp_path):
     # Two owners of a lane may never let the backlog drain, which is not worth waiting for.
-    options = {"relays": 2, "pauses": [LEASE + 2], "patience": 60, "stall": 3}
+    options = {"relays": 2, "pauses": [LEASE + 2], "patience": 60, "stall": 3, "longest_drain": 15}
     found = run_with("no_fencing", "stop relay before a send", tmp_path, **options)
     assert ("keyless", checker.TWICE) in found, str(found)
 
