@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import shlex
 import sys
 import traceback
 from datetime import UTC, datetime
@@ -45,7 +46,7 @@ def run(chosen, bench, runs, machine):
         "title": chosen.title,
         "broker": bench.broker,
         "quick": bench.quick,
-        "command": " ".join(["python -m tests.bench", *sys.argv[1:]]),
+        "command": f"python -m tests.bench {shlex.join(sys.argv[1:])}".strip(),
         "machine": machine,
         "results": [],
     }
