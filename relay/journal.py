@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -58,6 +59,8 @@ class Journal:
         self._wake = wake
         self._passed = LaneRanges()
         self._unsettled: set[int] = set()
+        self._highest_settled = 0
+        """Since the last receipt."""
         self._newest = ""
         self._dirty = False
         self._flushed_at = 0.0
@@ -92,7 +95,7 @@ class Journal:
         self.next.acknowledged_at = self._clock.now()
         self._touch()
         if not (self.held or response or any(map(_replay_of, messages))):
-            self._unsettled.difference_update(map(seq_of, messages))
+            self._settle_seqs(list(map(seq_of, messages)))
             return
         for message in messages:
             if response or (message.seq, message.replay) in self.held:
@@ -168,7 +171,15 @@ class Journal:
         await waiter
 
     def take_receipts(self) -> dict[int, Ranges]:
-        return self._passed.take(Ranges.span() - Ranges.of(sorted(self._unsettled)))
+        """Covers every settled event, but stops at the next unsettled one above them.
+
+        Beyond it lie only others' events amid ours, which would take a range apiece.
+        """
+        unsettled = sorted(self._unsettled)
+        below = bisect_right(unsettled, self._highest_settled)
+        self._highest_settled = 0
+        end = unsettled[below] if below < len(unsettled) else END
+        return self._passed.take(Ranges.span(0, end) - Ranges.of(unsettled[:below]))
 
     async def flush(self) -> Entries:
         entries, self.next = self.next, Entries()
@@ -250,7 +261,11 @@ class Journal:
         if message.replay:
             self.next.replayed.setdefault(message.replay, []).append(message.seq)
         else:
-            self._unsettled.discard(message.seq)
+            self._settle_seqs([message.seq])
+
+    def _settle_seqs(self, seqs: list[int]) -> None:
+        self._unsettled.difference_update(seqs)
+        self._highest_settled = max(self._highest_settled, max(seqs, default=0))
 
     def _touch(self) -> None:
         if not self._dirty:

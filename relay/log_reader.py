@@ -3,6 +3,7 @@
 import time
 from uuid import UUID
 
+from outbox.relay import coverage
 from outbox.relay.db import Database, LeaseLostError
 from outbox.relay.journal import Journal
 from outbox.relay.pages import LEASE_HOLDS, PageReader, Room, Selection
@@ -13,10 +14,7 @@ from outbox.schemas.message import Message
 
 _LISTING_INTERVAL = 0.05
 
-RECEIPTS_BY_LANES = """
-SELECT lanes, range_agg(covered)::text FROM {schema}.receipt, unnest(seqs) covered
-WHERE destination = %(destination)s GROUP BY lanes
-"""
+_RECEIPTS = f"SELECT lanes, seqs::text FROM ({coverage.by_mask(coverage.OWN_RECEIPTS)}) covered"
 
 _WRITERS = f"""
 WITH locks AS MATERIALIZED (SELECT * FROM pg_locks WHERE locktype IN ('relation', 'transactionid'))
@@ -48,7 +46,7 @@ async def list_writers(db: Database, token: UUID) -> dict[str, int | None]:
 
 
 async def load_receipts(db: Database, destination: int) -> dict[int, Ranges]:
-    rows = await db.fetch(RECEIPTS_BY_LANES, {"destination": destination})
+    rows = await db.fetch(_RECEIPTS, {"destination": destination})
     return {lanes: Ranges.parse(covered) for lanes, covered in rows}
 
 

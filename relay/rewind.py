@@ -23,7 +23,9 @@ from outbox.relay.standing import Standing
 
 log = logging.getLogger("outbox.relay")
 
-_INTERVAL = 30.0
+# Receipts are merged only once audited, which can take two audits. The first ones come soon, so
+# that this happens under short-lived leases too.
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 
 _HIGHEST_USED = """greatest(
     (SELECT max(seq) FROM {schema}.event),
@@ -101,9 +103,11 @@ class Auditor:
         self._last_drawn = standing.last_drawn
 
     async def run(self) -> None:
+        pause = _FIRST_PAUSE
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._alarm.wait(), _INTERVAL)
+                await asyncio.wait_for(self._alarm.wait(), pause)
+            pause = min(pause * 3, _LONGEST_PAUSE)
             self._alarm.clear()
             await self.audit()
 

@@ -8,6 +8,7 @@ from uuid import UUID
 from psycopg import Connection
 
 from outbox.errors import ConfigError
+from outbox.relay import coverage
 from outbox.relay.handover import execute, fence, handed_over
 from outbox.relay.queues import ENQUEUE
 from outbox.relay.ranges import ALL_LANES, END
@@ -84,17 +85,15 @@ DELETE FROM {schema}.unrouted WHERE seq <@ %(seqs)s::int8multirange AND replay I
 """
 
 # What the lanes had dealt with stays theirs. What they had not is no longer routed here.
-_END_ROUTES = """
+_END_ROUTES = f"""
 WITH ended AS (
-    DELETE FROM {schema}.route
+    DELETE FROM {{schema}}.route
     WHERE destination = %(destination)s AND ended_at IS NULL AND pattern = ANY (%(patterns)s)
     RETURNING pattern, seqs, created_at
 )
-INSERT INTO {schema}.route (destination, pattern, lanes, seqs, created_at, ended_at)
+INSERT INTO {{schema}}.route (destination, pattern, lanes, seqs, created_at, ended_at)
 SELECT %(destination)s, pattern, done.lanes, ended.seqs * done.seqs, created_at, clock_timestamp()
-FROM ended, (
-    SELECT lanes, range_agg(covered) AS seqs FROM {schema}.receipt, unnest(seqs) covered
-    WHERE destination = %(destination)s GROUP BY lanes) done
+FROM ended, ({coverage.by_mask(coverage.OWN_RECEIPTS)}) done
 """
 _DISCARD_UNROUTED_DELIVERIES = """
 UPDATE {schema}.delivery v

@@ -76,7 +76,12 @@ FROM (
         FROM unnest((SELECT int8multirange(int8range(0, 9223372036854775807)) - seqs
                      FROM {schema}.survey)) gap
         CROSS JOIN LATERAL (
-            SELECT * FROM {schema}.event WHERE seq >= lower(gap) AND seq < upper(gap) OFFSET 0) e
+            SELECT * FROM {schema}.event
+            WHERE seq >= lower(gap) AND seq < upper(gap)
+              -- The quick test, which clears nearly every event.
+              AND topic NOT LIKE ALL (ARRAY(SELECT like_pattern FROM {schema}.route
+                                            WHERE ended_at IS NULL AND seqs @> gap))
+            OFFSET 0) e
         UNION ALL
         -- Only a rewound sequence puts new events among the surveyed. The upper bound tells the
         -- planner that the range is narrow.

@@ -4,20 +4,18 @@ probes that the `event_state` view makes for each event."""
 from datetime import datetime
 
 from outbox.errors import ConfigError
+from outbox.relay import coverage
 from outbox.relay.admin.filters import Filter
 from outbox.relay.admin.repairs import names_events
 from outbox.relay.admin.selection import Sql, event_conditions
 from outbox.relay.admin.store import RecordedDestination
-from outbox.relay.retention.receipts import BY_LANE
 
 __all__ = ["replay_candidates"]
 
 _REPLAYABLE = ("sent", "discarded", "unrouted")
 
 _CANDIDATES = """
-WITH receipts AS (
-    SELECT destination, lanes, seqs FROM {{schema}}.receipt WHERE destination = %(destination)s
-), covered AS MATERIALIZED (
+WITH covered AS MATERIALIZED (
     SELECT array_agg(coalesce(seqs, int8multirange()) ORDER BY lane) AS by_lane
     FROM generate_series(0, 31) lane LEFT JOIN ({by_lane}) dealt_with USING (lane)
 ), routes AS MATERIALIZED (
@@ -68,7 +66,7 @@ def replay_candidates(where: Filter, destination: RecordedDestination, as_of: da
     states = list(where.states or (_REPLAYABLE if where.ids else ("sent", "unrouted")))
     condition, parameters = event_conditions(where)
     text = _CANDIDATES.format(
-        by_lane=BY_LANE.format(receipts="receipts"),
+        by_lane=coverage.by_lane(coverage.OWN_RECEIPTS),
         takes=_TAKES,
         taken=f"EXISTS (SELECT FROM routes WHERE {_TAKES})",
         table="unrouted_event" if states == ["unrouted"] else "event",

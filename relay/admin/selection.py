@@ -7,7 +7,7 @@ a superset of the matching `seq`s, and the view is asked only about those.
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from outbox.relay.admin.backlog import ALL_SEQS, UNREAD
+from outbox.relay.admin.backlog import ALL_SEQS, unread
 from outbox.relay.admin.filters import Filter
 from outbox.relay.admin.store import Store
 
@@ -171,8 +171,8 @@ def _in_states(store: Store, where: Filter, condition: str, page: str) -> str:
         ]
         if states & {"pending", "scheduled"}:
             later = "" if "pending" in states else " AND e.deliver_at > now()"
-            unread = UNREAD.format(destination=destination, condition=condition + later, page=page)
-            queries.append(f"SELECT seq FROM ({unread}) unread {page}")
+            in_the_log = unread(destination, condition + later, page)
+            queries.append(f"SELECT seq FROM ({in_the_log}) unread {page}")
     if "unrouted" in states and not where.destinations:
         queries.append(_FROM_TABLE.format(table="unrouted_event", **parts))
     if "discarded" in states and not where.destinations:

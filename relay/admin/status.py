@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from outbox.relay.admin.backlog import ALL_SEQS, UNREAD
+from outbox.relay.admin.backlog import ALL_SEQS, unread
 from outbox.relay.admin.store import RecordedDestination, Store
 
 __all__ = ["LIVE_LEASE", "DestinationStatus", "Status", "StatusReader"]
@@ -47,7 +47,7 @@ FROM (
     SELECT count(*) FILTER (WHERE NOT later) AS pending, count(*) FILTER (WHERE later) AS scheduled,
            min(greatest(created_at, deliver_at)) FILTER (WHERE NOT later) AS oldest
     FROM (SELECT *, coalesce(deliver_at > now(), false) AS later
-          FROM ({UNREAD.format(destination="%(id)s", condition="true", page="")}) e) e
+          FROM ({unread("%(id)s")}) e) e
 ) unread, (
     SELECT count(*) FILTER (WHERE state IN ('pending', 'sending')) AS pending,
            count(*) FILTER (WHERE state = 'retrying') AS retrying,

@@ -6,10 +6,12 @@ hide an event that a rewound sequence wrote under them.
 
 from typing import TYPE_CHECKING
 
+from outbox.relay import coverage
+
 if TYPE_CHECKING:
     from outbox.relay.admin.store import Store
 
-__all__ = ["BY_LANE", "fold_emptied", "merge_by_minute"]
+__all__ = ["fold_emptied", "merge_by_minute"]
 
 BATCH_RECEIPTS = 2_000
 
@@ -18,16 +20,6 @@ _AUDITED = """
 SELECT id, date_trunc('minute', least(
     now() - interval '1 minute', CASE WHEN forgotten_at IS NULL THEN audited_at END)) AS before
 FROM {schema}.destination WHERE NOT needs_recovery
-"""
-
-# Formatted with `receipts`, a relation: what each lane of each destination has dealt with.
-BY_LANE = """
-SELECT destination, lane, range_agg(part) AS seqs
-FROM (SELECT destination, lanes, range_agg(part) AS seqs
-      FROM {receipts}, unnest(seqs) part GROUP BY destination, lanes) by_mask,
-     generate_series(0, 31) lane, unnest(seqs) part
-WHERE (lanes >> lane) & 1 = 1
-GROUP BY destination, lane
 """
 
 _MERGE = f"""
@@ -71,7 +63,7 @@ WITH emptied AS MATERIALIZED (
     SELECT destination, sum(1::bigint << lane) AS lanes, seqs,
            row_number() OVER (PARTITION BY destination) = 1 AS first,
            count(*) OVER (PARTITION BY destination) AS size
-    FROM ({BY_LANE.format(receipts="emptied")}) by_lane GROUP BY destination, seqs
+    FROM ({coverage.by_lane("emptied")}) by_lane GROUP BY destination, seqs
 ), made AS (
     INSERT INTO {{schema}}.receipt (destination, lanes, seqs, at, sent, acknowledged_at, merged)
     SELECT destination, lanes, seqs, at, CASE WHEN first THEN sent ELSE 0 END, acknowledged_at, true

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from outbox.relay.retention.receipts import BY_LANE
+from outbox.relay import coverage
 
 if TYPE_CHECKING:
     from outbox.relay.admin.store import Store
@@ -24,23 +24,29 @@ WITH old AS MATERIALIZED (
 ), closed AS MATERIALIZED (
     SELECT coalesce(range_agg(part), int8multirange()) AS seqs
     FROM (SELECT range_intersect_agg(seqs) AS seqs
-          FROM ({BY_LANE.format(receipts="recent")}) by_lane
+          FROM ({coverage.by_lane("recent")}) by_lane
           GROUP BY destination HAVING count(*) = 32) by_destination, unnest(seqs) part
 ), batch AS MATERIALIZED (
-    -- unnest() gives the ranges in ascending order, so the limit cuts at one `seq`.
-    SELECT e.* FROM unnest((SELECT seqs FROM closed)) part CROSS JOIN LATERAL (
-        SELECT seq, lane, topic, created_at FROM {{schema}}.event
-        WHERE seq >= lower(part) AND seq < upper(part) ORDER BY seq LIMIT %(limit)s) e
-    LIMIT %(limit)s
-), cut AS (
-    SELECT CASE WHEN count(*) = %(limit)s THEN max(seq) + 1 END AS seq FROM batch
+    -- unnest() gives the ranges in ascending order, so this counts from the first event.
+    SELECT seqs * int8multirange(int8range(0, %(limit)s + (
+        SELECT e.seq FROM unnest(seqs) part CROSS JOIN LATERAL (
+            SELECT seq FROM {{schema}}.event
+            WHERE seq >= lower(part) AND seq < upper(part) ORDER BY seq LIMIT 1) e
+        LIMIT 1))) AS seqs
+    FROM closed
 ), written AS NOT MATERIALIZED (
     SELECT seq, lane, topic, created_at FROM {{schema}}.event
     WHERE created_at > (SELECT at FROM old) AND created_at < (SELECT 'infinity'::timestamptz)
 ), noted AS (
     INSERT INTO {{schema}}.unrouted (seq)
     SELECT seq FROM (
-        SELECT * FROM batch
+        SELECT e.* FROM unnest((SELECT seqs FROM batch)) part CROSS JOIN LATERAL (
+            SELECT seq, lane, topic, created_at FROM {{schema}}.event
+            WHERE seq >= lower(part) AND seq < upper(part)
+              -- The quick test, which clears nearly every event.
+              AND topic NOT LIKE ALL (ARRAY(SELECT like_pattern FROM {{schema}}.route
+                                            WHERE ended_at IS NULL AND seqs @> part))
+            OFFSET 0) e
         UNION ALL
         SELECT * FROM written WHERE seq <@ (SELECT seqs FROM old)) e
     WHERE NOT EXISTS (SELECT FROM {{schema}}.route r
@@ -50,12 +56,12 @@ WITH old AS MATERIALIZED (
     ON CONFLICT DO NOTHING
 )
 UPDATE {{schema}}.housekeeping
-SET surveyed = old.seqs + closed.seqs * int8multirange(int8range(0, cut.seq)),
+SET surveyed = old.seqs + batch.seqs,
     surveyed_at = now(),
     surveyed_routes = ARRAY(SELECT id FROM {{schema}}.route WHERE ended_at IS NULL)
-FROM old, closed, cut
+FROM old, closed, batch
 WHERE NOT isempty(closed.seqs) OR EXISTS (SELECT FROM written)
-RETURNING cut.seq IS NOT NULL
+RETURNING batch.seqs <> closed.seqs
 """
 
 # Below a replay's first remaining part, an event without a `delivery` row was acknowledged.

@@ -32,12 +32,24 @@ def test_ranges_behave_as_sets(first, second):
     assert {seq for seq in range(22) if seq in a} == members(a) == first
 
 
+def test_events_in_flight_amid_other_relays_events_do_not_splinter_receipts():
+    journal = Journal(None, Clock(), None, 1, lambda: None)
+    own = [Message(seq, 0, "t", "k", "", None, "", None, None) for seq in range(10, 1_000, 3)]
+    journal.passed([{1: Ranges.span(0, 1_000)}], own)
+    assert journal.take_receipts() == {1: Ranges.span(0, 10)}
+    journal.acknowledge(own[:100])
+    assert journal.take_receipts() == {1: Ranges.span(10, own[100].seq)}
+    journal.acknowledge(own[100:])
+    assert journal.take_receipts() == {1: Ranges.span(own[100].seq, 1_000)}
+
+
 class ModelRelay:
     def __init__(self):
         self.lanes = 0
         self.progress = Progress()
         self.journal = Journal(None, Clock(), None, 1, lambda: None)
         self.in_hand = []
+        self.acknowledged = []
 
 
 class Outbox(RuleBasedStateMachine):
@@ -129,11 +141,14 @@ class Outbox(RuleBasedStateMachine):
             assert self.crashed or message.seq not in self.arrived, "repeated"
             self.arrived.append(message.seq)
         relay.journal.acknowledge(sent)
+        relay.acknowledged += [message.seq for message in sent]
 
     @rule(pick=picks)
     def write_receipts(self, pick):
         for lanes, seqs in self.relays[pick].journal.take_receipts().items():
             self.receipts.add(lanes, seqs)
+        for seq in self.relays[pick].acknowledged:
+            assert self.receipts.holds(self.lane_of[seq], seq), "a successor would repeat it"
 
     @rule(pick=picks, wanted=masks)
     def claim(self, pick, wanted):

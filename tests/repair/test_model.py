@@ -1,5 +1,6 @@
 """Retention and replay judge whole batches at once. They must agree with the `event_state` view."""
 
+from collections import Counter
 from contextlib import contextmanager
 
 import pytest
@@ -129,6 +130,19 @@ def test_the_unrouted_events_are_exact_at_every_step_of_the_survey(admin, world)
         survey_and_compare()
         tables.route(tables.destination("third"), "c")
         survey_and_compare()
+
+
+@quick
+@given(WORLDS)
+def test_status_counts_exactly_the_pending_events(admin, world):
+    # Status looks for a rewind only since the latest receipt. The audit finds any other.
+    world = world | {"receipts": [r for r in world["receipts"] if r[3] < 10 * DAY]}
+    world |= {"deliveries": [d for d in world["deliveries"] if not d[3]]}
+    with built(admin, world) as tables:
+        tables.events(set(range(1, 15)) - world["events"].keys(), "a", age=0)  # Rewound.
+        expected = Counter(name for _, name, state in view(tables) if state == "pending")
+        found = {name: each.pending for name, each in admin.status().destinations.items()}
+        assert Counter(found) == expected
 
 
 @quick
