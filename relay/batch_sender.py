@@ -22,6 +22,8 @@ Failures = Mapping[int, Failure | NotSent]
 
 
 class BatchSender(Sender):
+    keys_keep_pace = True
+
     def __init__(
         self, shared: Shared, lease: Lease, journal: Journal, wake: Callable[[], None]
     ) -> None:

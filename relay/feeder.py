@@ -34,6 +34,7 @@ class Feeder:
         self._journal = journal
         self._sender = sender
         self._fed_at = time.monotonic()
+        self._rows_owed = 0
 
     @property
     def exhausted(self) -> bool:
@@ -48,6 +49,8 @@ class Feeder:
             share = self._sender.replay_share if isinstance(source, ReplayReader) else 1
             if (due_at := source.due_at) > now:
                 again_at = min(again_at, due_at)
+            elif source is not self._backlog and self._queues_go_first(now):
+                again_at = min(again_at, now + _LONGEST_STALL)
             elif room := self._sender.room(share):
                 self._sources.remove(source)
                 self._sources.append(source)
@@ -61,6 +64,16 @@ class Feeder:
                 again_at = min(again_at, self._fed_at + _LONGEST_STALL)
         return again_at
 
+    def _queues_go_first(self, now: float) -> bool:
+        """While queues are moving, two rows leave for each that joins.
+
+        Otherwise one failure would send a busy key through the table for good, at a tenth of the
+        speed: its queue would grow faster than it drains.
+        """
+        moving = self._journal.held or self._journal.next.rows or self._backlog.due_at <= now
+        self._rows_owed = max(self._rows_owed, 0) if moving else 0
+        return self._sender.keys_keep_pace and self._rows_owed > 0
+
     async def _read(self, source: Source, lanes: int, room: Room) -> None:
         if isinstance(source, LogReader):
             await self._admit(self._without_scheduled(await source.read(lanes, room)))
@@ -68,7 +81,9 @@ class Feeder:
             await self._admit(await source.read(room))
         else:
             due = await source.due(lanes, room, self._sender.depth)
-            self._sender.submit([d.message for d in due if d.queued])
+            queued = [d.message for d in due if d.queued]
+            self._rows_owed -= len(queued)
+            self._sender.submit(queued)
             await self._admit([d.message for d in due if not d.queued])
 
     def _without_scheduled(self, messages: list[Message]) -> list[Message]:
@@ -84,6 +99,8 @@ class Feeder:
         if not messages:
             return
         if blocked := await self._backlog.blocked(messages):
-            self._journal.put_behind(m for m in messages if queue_of(m) in blocked)
+            behind = [m for m in messages if queue_of(m) in blocked]
+            self._journal.put_behind(behind)
+            self._rows_owed += 2 * len(behind)
             messages = [m for m in messages if queue_of(m) not in blocked]
         self._sender.submit(messages)

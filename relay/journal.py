@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -15,9 +14,9 @@ from outbox.adapters import Response
 from outbox.relay import journal_sql as sql
 from outbox.relay.db import Clock, Database
 from outbox.relay.delivery import Delivery, Queue, State, queue_of
-from outbox.relay.pages import seq_of
+from outbox.relay.pending_receipts import PendingReceipts
 from outbox.relay.queues import LOCK_EXCLUSIVE, LOCK_SHARED, PROMOTE_HEADS
-from outbox.relay.ranges import END, LaneRanges, Ranges
+from outbox.relay.ranges import END, Ranges
 from outbox.schemas.message import Message
 
 # A killed relay's successor repeats at most this many seconds of acknowledged events.
@@ -49,6 +48,7 @@ class Journal:
         self.held: dict[DeliveryKey, Delivery] = {}
         """Rows whose events are in the sender's hands."""
         self.next = Entries()
+        self.receipts = PendingReceipts()
         self.unconfirmed: Entries | None = None
         """Set while a flush is under way, or if it failed. Nothing may be written after it."""
         self.replay_reach: dict[int, int] = {}
@@ -57,11 +57,6 @@ class Journal:
         self._clock = clock
         self._params = {"token": token, "destination": destination}
         self._wake = wake
-        self._passed = LaneRanges()
-        self._unsettled: set[int] = set()
-        self._highest_settled = 0
-        """Since the last receipt."""
-        self._newest = ""
         self._dirty = False
         self._flushed_at = 0.0
 
@@ -81,11 +76,9 @@ class Journal:
         """The reader is done with `finished`. Its receipt will leave out unsettled `messages`."""
         for groups in finished:
             for lanes, ranges in groups.items():
-                self._passed.add(lanes, ranges)
+                self.receipts.add(lanes, ranges)
                 self._touch()
-        if messages:
-            self._unsettled.update(map(seq_of, messages))
-            self._newest = max(self._newest, max(map(attrgetter("time"), messages)))
+        self.receipts.withhold(messages)
 
     def delivery(self, message: Message) -> Delivery:
         return self.held.get((message.seq, message.replay)) or Delivery(message)
@@ -95,7 +88,7 @@ class Journal:
         self.next.acknowledged_at = self._clock.now()
         self._touch()
         if not (self.held or response or any(map(_replay_of, messages))):
-            self._settle_seqs(list(map(seq_of, messages)))
+            self.receipts.settle(messages)
             return
         for message in messages:
             if response or (message.seq, message.replay) in self.held:
@@ -153,10 +146,9 @@ class Journal:
                 delivery.crashes -= 1
                 self._write(delivery, "sending", None, queued=True)
 
-    def drop_lanes(self, lanes: int, abandoned: Iterable[Message]) -> None:
+    def drop_lanes(self, lanes: int) -> None:
         """After the last flush for `lanes`."""
-        self._passed.drop(lanes)
-        self._unsettled.difference_update(m.seq for m in abandoned if not m.replay)
+        self.receipts.drop_lanes(lanes)
         self._touch()
 
     def also(self, name: str, statement: str, **params: Any) -> None:
@@ -170,21 +162,10 @@ class Journal:
         self._wake()
         await waiter
 
-    def take_receipts(self) -> dict[int, Ranges]:
-        """Covers every settled event, but stops at the next unsettled one above them.
-
-        Beyond it lie only others' events amid ours, which would take a range apiece.
-        """
-        unsettled = sorted(self._unsettled)
-        below = bisect_right(unsettled, self._highest_settled)
-        self._highest_settled = 0
-        end = unsettled[below] if below < len(unsettled) else END
-        return self._passed.take(Ranges.span(0, end) - Ranges.of(unsettled[:below]))
-
     async def flush(self) -> Entries:
         entries, self.next = self.next, Entries()
         self._dirty = False
-        statements, params = self._transaction(entries, self.take_receipts())
+        statements, params = self._transaction(entries, self.receipts.take())
         if statements or entries.waiters:
             durable = [sql.COMMIT_SYNCHRONOUSLY] if entries.waiters else []
             self.unconfirmed = entries
@@ -220,7 +201,7 @@ class Journal:
             rows = rows or [{"lanes": 0, "seqs": "{}"}]
             rows[0] |= {"sent": entries.sent, "acknowledged_at": entries.acknowledged_at}
             statements.append(sql.INSERT_RECEIPTS)
-            params |= {"receipts": as_json(rows), "newest": self._newest or None}
+            params |= {"receipts": as_json(rows), "newest": self.receipts.newest or None}
         if entries.rows:
             deliveries = entries.rows.values()
             queues = {queue_of(d.message) for d in deliveries if d.message.key is not None}
@@ -261,11 +242,7 @@ class Journal:
         if message.replay:
             self.next.replayed.setdefault(message.replay, []).append(message.seq)
         else:
-            self._settle_seqs([message.seq])
-
-    def _settle_seqs(self, seqs: list[int]) -> None:
-        self._unsettled.difference_update(seqs)
-        self._highest_settled = max(self._highest_settled, max(seqs, default=0))
+            self.receipts.settle([message])
 
     def _touch(self) -> None:
         if not self._dirty:

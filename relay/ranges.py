@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from outbox.schemas.message import LANES
@@ -107,9 +107,14 @@ class LaneRanges:
 
     def take(self, ranges: Ranges) -> dict[int, Ranges]:
         """Removes `ranges` from every lane, and returns what each entry lost."""
-        taken = {mask: part for mask, held in self.groups.items() if (part := held & ranges)}
+        return self.take_each(lambda _: ranges)
+
+    def take_each(self, ranges_for: Callable[[int], Ranges]) -> dict[int, Ranges]:
+        """The same, with the ranges that the function gives for each entry's mask."""
+        groups = self.groups.items()
+        taken = {mask: part for mask, held in groups if (part := held & ranges_for(mask))}
         if taken:
-            self._regroup([(mask, held - ranges) for mask, held in self.groups.items()])
+            self._regroup([(mask, held - taken.get(mask, Ranges())) for mask, held in groups])
         return taken
 
     def of_any_lane(self) -> Ranges:

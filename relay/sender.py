@@ -68,6 +68,8 @@ class Sender(ABC):
     most_in_flight: int
     depth: int
     """The most rows of one key's queue that are worth loading at once."""
+    keys_keep_pace = False
+    """No key is slower than another, so waiting for one key's queue is waiting for the sender."""
     replay_share = 1
     """Replays fill at most one part in this many of the window, which live events wait behind."""
 
@@ -103,12 +105,11 @@ class Sender(ABC):
         self._bytes += size_of(messages)
         self._enqueue(messages)
 
-    def withdraw(self, which: Which) -> list[Message]:
-        """Gives back the chosen events that are not in flight."""
+    def withdraw(self, which: Which) -> None:
+        """Gives up the chosen events that are not in flight."""
         withdrawn = self._dequeue(which)
         self._journal.abandon(withdrawn)
         self._release(withdrawn)
-        return withdrawn
 
     @abstractmethod
     async def run(self) -> None: ...

@@ -56,7 +56,6 @@ class Tenure:
         self._active = 0
         """The held lanes that are being worked. Others are on their way in or out."""
         self._leaving = 0
-        self._abandoned: list[Message] = []
         self._adapter_open = False
         self._proven_at: int | None = None
 
@@ -197,12 +196,12 @@ class Tenure:
         def is_leaving(message: Message) -> bool:
             return bool(leaving >> message.lane & 1)
 
-        self._abandoned += self.sender.withdraw(is_leaving)
+        self.sender.withdraw(is_leaving)
         if not self.sender.in_flight(is_leaving):
             await self._flush()
-            self.journal.drop_lanes(leaving, self._abandoned)
+            self.journal.drop_lanes(leaving)
             await self.lease.release(leaving)
-            self._leaving, self._abandoned = 0, []
+            self._leaving = 0
             self._report_lanes()
             if self.sender.policy.asked_to_pause:
                 raise LeaseLostError  # Starts afresh, from a standing that shows the pause.

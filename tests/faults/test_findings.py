@@ -3,6 +3,8 @@
 from outbox.relay.admin import Admin
 from outbox.relay.config import load_config
 from outbox.relay.routes import record_routes
+from tests.kafka.support import relay_config
+from tests.relay.support import emit
 
 _EMIT = """
 INSERT INTO outbox.event (id, lane, topic)
@@ -31,6 +33,21 @@ def test_status_stays_cheap_when_deliveries_outgrow_their_statistics(db, sql, re
     with Admin.connect(db) as admin, admin.transaction():
         assert admin.status().destinations["stream"].pending == 1000
         assert admin.scalar(_ROWS_READ) < 20_000
+
+
+def test_a_busy_key_returns_to_the_fast_path_before_its_backlog_ends(db, sql, kafka, relays):
+    def config(*topics):
+        return relay_config(db, kafka.bootstrap_servers, *topics, lease="10s")
+
+    other, topic = kafka.create_topic(), kafka.create_topic()
+    emit(db, range(6_000), topic=topic)
+    relays.drain(config(other))
+    # The new route queues those, as a failure would. The rest are read from the log.
+    emit(db, range(6_000, 100_000), topic=topic)
+    relays.drain(config(other, topic))
+
+    assert [int(record.value()) for record in kafka.read(topic)] == list(range(100_000))
+    assert 6_000 <= sql.execute("SELECT count(*) FROM outbox.delivery").fetchone()[0] < 30_000
 
 
 def test_exactly_once_reports_a_cluster_without_a_group_coordinator(db, new_kafka, relays):

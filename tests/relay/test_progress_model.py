@@ -6,6 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from outbox.relay.db import Clock
 from outbox.relay.journal import Journal
+from outbox.relay.pending_receipts import PendingReceipts
 from outbox.relay.progress import Progress
 from outbox.relay.ranges import END, LaneRanges, Ranges
 from outbox.schemas.message import Message
@@ -32,15 +33,23 @@ def test_ranges_behave_as_sets(first, second):
     assert {seq for seq in range(22) if seq in a} == members(a) == first
 
 
+def in_lane(lane, seqs):
+    return [Message(seq, lane, "t", "k", "", None, "", None, None) for seq in seqs]
+
+
 def test_events_in_flight_amid_other_relays_events_do_not_splinter_receipts():
-    journal = Journal(None, Clock(), None, 1, lambda: None)
-    own = [Message(seq, 0, "t", "k", "", None, "", None, None) for seq in range(10, 1_000, 3)]
-    journal.passed([{1: Ranges.span(0, 1_000)}], own)
-    assert journal.take_receipts() == {1: Ranges.span(0, 10)}
-    journal.acknowledge(own[:100])
-    assert journal.take_receipts() == {1: Ranges.span(10, own[100].seq)}
-    journal.acknowledge(own[100:])
-    assert journal.take_receipts() == {1: Ranges.span(own[100].seq, 1_000)}
+    pending, own = PendingReceipts(), in_lane(0, range(10, 1_000, 3))
+    pending.add(0b01, Ranges.span(0, 1_000))
+    pending.withhold(own)
+    assert pending.take() == {0b01: Ranges.span(0, 10)}
+    pending.settle(own[:100])
+    assert pending.take() == {0b01: Ranges.span(10, 310)}
+
+    # A lane that was taken over is further behind.
+    pending.add(0b10, Ranges.span(0, 500))
+    pending.withhold(in_lane(1, range(2, 500, 3)))
+    pending.settle(own[100:])
+    assert pending.take() == {0b01: Ranges.span(310, 1_000), 0b10: Ranges.span(0, 2)}
 
 
 class ModelRelay:
@@ -145,7 +154,7 @@ class Outbox(RuleBasedStateMachine):
 
     @rule(pick=picks)
     def write_receipts(self, pick):
-        for lanes, seqs in self.relays[pick].journal.take_receipts().items():
+        for lanes, seqs in self.relays[pick].journal.receipts.take().items():
             self.receipts.add(lanes, seqs)
         for seq in self.relays[pick].acknowledged:
             assert self.receipts.holds(self.lane_of[seq], seq), "a successor would repeat it"
@@ -159,12 +168,11 @@ class Outbox(RuleBasedStateMachine):
     @rule(pick=picks, lanes=masks)
     def release(self, pick, lanes):
         relay = self.relays[pick]
-        abandoned = [message for message in relay.in_hand if lanes >> message.lane & 1]
-        relay.in_hand = [message for message in relay.in_hand if message not in abandoned]
+        relay.in_hand = [message for message in relay.in_hand if not lanes >> message.lane & 1]
         relay.lanes &= ~lanes
         relay.progress.drop_lanes(lanes)
         self.write_receipts(pick)
-        relay.journal.drop_lanes(lanes, abandoned)
+        relay.journal.drop_lanes(lanes)
 
     @precondition(lambda self: len(self.arrived) > 3)
     @rule(pick=picks)
