@@ -32,3 +32,5 @@ class Delivery:
     error: str | None = None
     due_at: float | None = None
     response: Response | None = None
+    watched: bool = False
+    """Should the relay die during this send, that counts against the event."""

@@ -139,13 +139,6 @@ class Journal:
         for message in messages:
             self.held.pop((message.seq, message.replay), None)
 
-    def acquit(self) -> None:
-        """The process is leaving in good order, so the sends it was watching did not kill it."""
-        for delivery in self.held.values():
-            if delivery.state == "sending" and delivery.crashes:
-                delivery.crashes -= 1
-                self._write(delivery, "sending", None, queued=True)
-
     def drop_lanes(self, lanes: int) -> None:
         """After the last flush for `lanes`."""
         self.receipts.drop_lanes(lanes)
@@ -271,6 +264,7 @@ def _row(delivery: Delivery) -> dict[str, Any]:
         "attempts": delivery.attempts,
         "crashes": delivery.crashes,
         "uncertain": delivery.uncertain,
+        "watched": delivery.watched,
         "error": delivery.error,
         "status": response and response.status,
         "body": response and response.body.hex(),

@@ -22,15 +22,17 @@ FROM json_to_recordset(%(receipts)s)
 UPSERT_DELIVERIES = """
 INSERT INTO {schema}.delivery AS stored (
     seq, destination, replay, lane, topic, key, state, position, due_at, first_attempt_at,
-    first_failure_at, tries, attempts, crashes, uncertain, error, response_status, response_body)
+    first_failure_at, tries, attempts, crashes, uncertain, watched, error, response_status,
+    response_body)
 SELECT seq, %(destination)s, replay, lane, topic, key, state,
        CASE WHEN queued THEN nextval('{schema}.delivery_position') END,
        to_timestamp(due_at), to_timestamp(first_attempt_at), to_timestamp(first_failure_at),
-       tries, attempts, crashes, uncertain, error, status, decode(body, 'hex')
+       tries, attempts, crashes, uncertain, watched, error, status, decode(body, 'hex')
 FROM json_to_recordset(%(rows)s) AS given (
     seq bigint, replay bigint, lane smallint, topic text, key text, state text, queued boolean,
     due_at float8, first_attempt_at float8, first_failure_at float8, tries integer,
-    attempts integer, crashes integer, uncertain boolean, error text, status integer, body text)
+    attempts integer, crashes integer, uncertain boolean, watched boolean, error text,
+    status integer, body text)
 ON CONFLICT (seq, destination, replay) DO UPDATE SET
     state = excluded.state,
     position = CASE WHEN excluded.position IS NOT NULL
@@ -38,7 +40,7 @@ ON CONFLICT (seq, destination, replay) DO UPDATE SET
     due_at = excluded.due_at, first_attempt_at = excluded.first_attempt_at,
     first_failure_at = excluded.first_failure_at,
     tries = excluded.tries, attempts = excluded.attempts, crashes = excluded.crashes,
-    uncertain = excluded.uncertain, error = excluded.error,
+    uncertain = excluded.uncertain, watched = excluded.watched, error = excluded.error,
     response_status = excluded.response_status, response_body = excluded.response_body,
     updated_at = excluded.updated_at
 WHERE stored.state <> 'sent' AND (stored.state <> 'discarded' OR excluded.state = 'sent')

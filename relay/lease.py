@@ -24,7 +24,8 @@ _JOIN = [
 ]
 
 # Deleting a lease, not its passing time, is what fences its holder: the row's lock orders that
-# against the holder's renewals and writes.
+# against the holder's renewals and writes. Only a lease that ran out counts as a crash: one that
+# a restart of PostgreSQL or a route change ended says nothing about the events in flight.
 _END_EXPIRED = """
 WITH ended AS (
     DELETE FROM {schema}.lease WHERE token = ANY (ARRAY(
@@ -33,10 +34,15 @@ WITH ended AS (
           AND (expires_at < clock_timestamp() OR server_started_at <> pg_postmaster_start_time())
         FOR UPDATE SKIP LOCKED))
     RETURNING token, server_started_at
+), orphaned AS (
+    UPDATE {schema}.lane SET owner = NULL, crashes = crashes + 1
+    WHERE destination = %(destination)s AND owner = ANY (ARRAY(
+        SELECT token FROM ended WHERE server_started_at = pg_postmaster_start_time()))
+    RETURNING lane
 )
-UPDATE {schema}.lane SET owner = NULL, crashes = crashes + 1
-WHERE destination = %(destination)s AND owner = ANY (ARRAY(
-    SELECT token FROM ended WHERE server_started_at = pg_postmaster_start_time()))
+UPDATE {schema}.delivery SET crashes = crashes + 1, watched = false
+WHERE destination = %(destination)s AND state = 'sending' AND watched
+  AND lane = ANY (ARRAY(SELECT lane FROM orphaned))
 """
 
 # The vanished owners are listed first. As a join, the test would not be made again on a lane that

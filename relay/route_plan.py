@@ -1,13 +1,13 @@
 """Compares a relay's configuration with the recorded routes."""
 
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from uuid import UUID
 
 from outbox.adapters import DestinationSettings
 from outbox.errors import ConfigError
+from outbox.relay.patterns import covering, overlap
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,19 +54,6 @@ class Wanted:
             or self.renames
             or (recorded.type, recorded.has_effects) != (self.settings.type, self.has_effects)
         )
-
-
-def covering(pattern: str, others: Iterable[str]) -> str | None:
-    """One of `others` that matches every topic that `pattern` does."""
-    return next((other for other in others if fnmatchcase(pattern, other)), None)
-
-
-def overlap(first: str, second: str) -> bool:
-    if "*" not in first or "*" not in second:
-        return fnmatchcase(first, second) or fnmatchcase(second, first)
-    starts = sorted((pattern.partition("*")[0] for pattern in (first, second)), key=len)
-    ends = sorted((pattern.rpartition("*")[2] for pattern in (first, second)), key=len)
-    return starts[1].startswith(starts[0]) and ends[1].endswith(ends[0])
 
 
 def match(

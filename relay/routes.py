@@ -10,12 +10,12 @@ from psycopg import Connection
 from outbox.errors import ConfigError
 from outbox.relay import coverage
 from outbox.relay.handover import execute, fence, handed_over
+from outbox.relay.patterns import covering, for_like
 from outbox.relay.queues import ENQUEUE
 from outbox.relay.ranges import ALL_LANES, END
 from outbox.relay.route_plan import (
     Recorded,
     Wanted,
-    covering,
     match,
     refuse_narrowing,
     refuse_unmarked_rename,
@@ -158,17 +158,13 @@ def forget(connection: Connection[Any], schema: str, name: str, topic: str | Non
         params = {
             "destination": record.id,
             "patterns": patterns,
-            "like_patterns": list(map(_like, patterns)),
+            "like_patterns": for_like(patterns),
             "whole": topic is None,
         }
         run(_END_ROUTES, params)
         if topic is None:
             run(_FORGET, params)
         return run(_DISCARD_UNROUTED_DELIVERIES, params).rowcount
-
-
-def _like(pattern: str) -> str:
-    return pattern.replace("_", r"\_").replace("*", "%")
 
 
 def _records(connection: Connection[Any], schema: str) -> list[Recorded]:
@@ -212,7 +208,7 @@ def _apply(connection: Connection[Any], schema: str, plan: list[Wanted]) -> None
         if wanted.widening and history != "{}":
             choice = {
                 "history": history,
-                "patterns": list(map(_like, wanted.widening)),
+                "patterns": for_like(wanted.widening),
                 "destination": wanted.recorded and wanted.recorded.id,
             }
             [(adoptions[wanted.name],)] = run(_UNROUTED, choice)

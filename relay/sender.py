@@ -152,8 +152,7 @@ class Sender(ABC):
         async with self._shared.suspects if suspect else contextlib.nullcontext():
             for delivery in deliveries:
                 delivery.first_attempt_at = delivery.first_attempt_at or self._shared.clock.now()
-                # Counted in advance, and cleared by any outcome.
-                delivery.crashes += suspect or self.careful
+                delivery.watched = suspect or self.careful
                 self._journal.keep(delivery, "sending")
             await self._committed()
             yield

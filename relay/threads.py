@@ -2,13 +2,12 @@
 
 import asyncio
 import logging
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from psycopg import Connection
 
+from outbox.adapters.threads import in_thread
 from outbox.database import connect
 from outbox.relay.config import Config
 from outbox.relay.db import TRANSIENT, first_line
@@ -25,21 +24,14 @@ async def with_connection(
 ) -> T:
     """If `patient`, it waits for as long as PostgreSQL is unavailable."""
 
-    def run(future: Future[T]) -> None:
-        future.set_running_or_notify_cancel()
-        try:
-            with connect(config.database_url.get_secret_value()) as connection:
-                result = job(connection)
-            future.set_result(result)
-        except Exception as error:
-            future.set_exception(error)
+    def run() -> T:
+        with connect(config.database_url.get_secret_value()) as connection:
+            return job(connection)
 
     reported = None
     while True:
-        future: Future[T] = Future()
-        threading.Thread(target=run, args=[future], daemon=True).start()
         try:
-            return await asyncio.wrap_future(future)
+            return await in_thread(run)
         except TRANSIENT as error:
             problem = first_line(error)
             if not patient or any(words in problem for words in _WRONG_ADDRESS):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import time
 from collections.abc import Callable
@@ -64,14 +65,16 @@ class Worker:
         while not (self._stopping or self.finished):
             lease = Lease(self._db, self.destination)
             routes = await lease.join(relay, self._config.lease, exclusive=self._exclusive)
-            self.tenure = tenure = Tenure(self.shared, lease, routes, watcher)
-            tenure.stopping = self._stopping
+            self.tenure = Tenure(self.shared, lease, routes, watcher)
+            self.tenure.stopping = self._stopping
             on_join()
             try:
-                await self._serve(tenure)
+                await self._serve(self.tenure)
             except RewoundError:
                 schema = self._config.schema_name
                 await with_connection(self._config, partial(recover, schema, self.destination))
+            # Tracebacks tie a tenure's events into cycles, which are otherwise seldom looked for.
+            gc.collect()
 
     async def _serve(self, tenure: Tenure) -> None:
         try:
@@ -95,7 +98,6 @@ class Worker:
 
     async def _leave(self, tenure: Tenure) -> None:
         if tenure.journal.unconfirmed is None:
-            tenure.journal.acquit()
             with contextlib.suppress(LeaseLostError):
                 await tenure.journal.flush()
         await tenure.lease.leave()

@@ -11,10 +11,10 @@ from outbox.adapters.kafka.errors import KafkaUnavailableError
 from outbox.adapters.kafka.formats import encoder
 from outbox.adapters.kafka.obstacles import Obstacles
 from outbox.adapters.kafka.settings import KafkaSettings
-from outbox.adapters.kafka.threads import in_thread
 from outbox.adapters.kafka.transactions import Transactions, read_token, transactional_id
 from outbox.adapters.outcomes import Failure, NotSent, Unavailable
 from outbox.adapters.protocol import BatchAdapter, Destination, Finding
+from outbox.adapters.threads import in_thread
 from outbox.schemas.message import Message
 
 __all__ = ["KafkaAdapter"]

@@ -8,9 +8,9 @@ from confluent_kafka.admin import AclOperation, AdminClient, ConfigResource  # t
 from outbox.adapters.kafka.client import Client
 from outbox.adapters.kafka.errors import Diagnosis, KafkaUnavailableError, topic_problem
 from outbox.adapters.kafka.settings import KafkaSettings
-from outbox.adapters.kafka.threads import in_thread
 from outbox.adapters.kafka.transactions import Transactions, read_token
 from outbox.adapters.protocol import Finding
+from outbox.adapters.threads import in_thread
 
 __all__ = ["Cluster", "check_cluster"]
 

@@ -11,7 +11,7 @@ from confluent_kafka import KafkaError, KafkaException, Producer
 
 from outbox.adapters.kafka.errors import Diagnosis
 from outbox.adapters.kafka.settings import KafkaSettings
-from outbox.adapters.kafka.threads import in_thread
+from outbox.adapters.threads import in_thread
 from outbox.errors import ConfigError
 
 __all__ = ["Client", "Topic"]

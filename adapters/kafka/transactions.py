@@ -19,8 +19,8 @@ from confluent_kafka import (
 from outbox.adapters.kafka.client import Client
 from outbox.adapters.kafka.errors import Diagnosis
 from outbox.adapters.kafka.settings import KafkaSettings
-from outbox.adapters.kafka.threads import in_thread
 from outbox.adapters.protocol import Destination
+from outbox.adapters.threads import in_thread
 
 __all__ = ["Transactions", "read_token", "transactional_id"]
 

@@ -120,11 +120,12 @@ CREATE TABLE {schema}.delivery (
     -- `tries` counts every failed send, `attempts` those that were the event's own fault.
     tries integer NOT NULL DEFAULT 0,
     attempts integer NOT NULL DEFAULT 0,
-    -- Times in a row that the process died while it was watching this event being sent.
+    -- Times in a row that a relay's lease ran out during a `watched` send of this event.
     crashes integer NOT NULL DEFAULT 0,
     lane smallint NOT NULL,
     -- An earlier call may have had its effect.
     uncertain boolean NOT NULL DEFAULT false,
+    watched boolean NOT NULL DEFAULT false,
     state text NOT NULL CONSTRAINT delivery_state_check CHECK (state IN (
         'pending', 'sending', 'retrying', 'waiting', 'scheduled', 'dead', 'in_doubt',
         'sent', 'discarded')),

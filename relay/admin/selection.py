@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from outbox.relay.admin.backlog import ALL_SEQS, unread
 from outbox.relay.admin.filters import Filter
 from outbox.relay.admin.store import Store
+from outbox.relay.patterns import for_like
 
 __all__ = ["Sql", "candidates", "event_conditions", "selection", "state_conditions"]
 
@@ -21,7 +22,6 @@ _CONDITIONS = {
     "since": "e.created_at >= %(since)s",
     "until": "e.created_at < %(until)s",
 }
-_LIKE = str.maketrans({"\\": "\\\\", "%": "\\%", "_": "\\_", "*": "%"})
 _FIRST_BATCH, _LARGEST_BATCH = 256, 131_072
 
 _BOUNDS = "e.seq >= %(low)s AND e.seq < %(high)s"
@@ -78,8 +78,8 @@ def event_conditions(where: Filter) -> Sql:
     values = {
         "ids": list(where.ids),
         "keys": list(where.keys),
-        "topics": [topic.translate(_LIKE) for topic in where.topics],
-        "types": [type_.translate(_LIKE) for type_ in where.types],
+        "topics": for_like(where.topics),
+        "types": for_like(where.types),
         "since": where.since,
         "until": where.until,
     }

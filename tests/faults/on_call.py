@@ -15,6 +15,10 @@ SELECT e.id, e.payload FROM outbox.delivery v JOIN outbox.event e USING (seq)
 WHERE v.state = 'in_doubt'
   AND v.destination = (SELECT id FROM outbox.destination WHERE name = 'keyless')
 """
+_TAKEN_FOR_DEADLY = """
+SELECT e.id FROM outbox.delivery v JOIN outbox.event e USING (seq)
+WHERE v.state = 'dead' AND v.error LIKE 'the relay died %'
+"""
 _SENDING = "SELECT max(acknowledged_at) > now() - interval '0.5 s' FROM outbox.receipt"
 _UNFINISHED = ("pending", "retrying", "waiting", "scheduled", "dead", "in_doubt", "replaying")
 
@@ -73,6 +77,13 @@ class Operator:
             missing = [id for id, body in doubts if identify(body) not in effects]
             settled += self._resolve(missing, False)
         return settled
+
+    def retry_bystanders(self):
+        """Traps can kill four relays in a row on one event, which then looks like the cause."""
+        found = self.do(lambda admin: admin.connection.execute(_TAKEN_FOR_DEADLY).fetchall())
+        if ids := [id for (id,) in found]:
+            self.world.note(f"retrying {len(ids)} that relays died sending")
+            self.do(lambda admin: admin.retry(Filter(ids=ids)))
 
     def _resolve(self, ids, happened):
         where = Filter(destinations=["keyless"], ids=ids)

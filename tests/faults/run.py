@@ -116,5 +116,6 @@ def _drain(world, operator):
                 world.note(f"unfinished: {left}")
             if "keyless in_doubt" in left:
                 operator.resolve(calls_in_flight=now - calm_since < LEASE)
+            operator.retry_bystanders()
             time.sleep(sum(left.values()) / 100_000)
     return operator.unfinished()

@@ -1,10 +1,13 @@
 """Faults that the harness found, each as a small test."""
 
+import subprocess
+
 from outbox.relay.admin import Admin
 from outbox.relay.config import load_config
 from outbox.relay.routes import record_routes
 from tests.kafka.support import relay_config
 from tests.relay.support import emit
+from tests.rig import wait_until
 
 _EMIT = """
 INSERT INTO outbox.event (id, lane, topic)
@@ -48,6 +51,20 @@ def test_a_busy_key_returns_to_the_fast_path_before_its_backlog_ends(db, sql, ka
 
     assert [int(record.value()) for record in kafka.read(topic)] == list(range(100_000))
     assert 6_000 <= sql.execute("SELECT count(*) FROM outbox.delivery").fetchone()[0] < 30_000
+
+
+def test_a_lost_lease_leaves_no_events_in_memory(db, sql, kafka, relays):
+    def megabytes_after(losses):
+        for _ in range(losses):
+            wait_until(lambda: sql.execute("SELECT FROM outbox.receipt").fetchone() is not None)
+            sql.execute("DELETE FROM outbox.lease; DELETE FROM outbox.receipt")
+        return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(relay.pid)])) // 1024
+
+    topic = kafka.create_topic()
+    emit(db, ["x" * 500] * 30_000, topic=topic, keys="k")
+    relay = relays.start(relay_config(db, kafka.bootstrap_servers, topic, lease="10s"))
+    before = megabytes_after(5)
+    assert megabytes_after(15) - before < 50
 
 
 def test_exactly_once_reports_a_cluster_without_a_group_coordinator(db, new_kafka, relays):

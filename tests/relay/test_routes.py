@@ -4,7 +4,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import outbox
-from outbox.relay.route_plan import covering, overlap
+from outbox.relay.patterns import covering, overlap
 from tests.http.fakes import Provider, Reply
 from tests.relay.support import config, emit, query, states, wait_for_data, wait_for_states
 from tests.rig import wait_until

@@ -1,4 +1,4 @@
-"""Runs the client's blocking calls away from the event loop."""
+"""Runs blocking calls away from the event loop."""
 
 import asyncio
 import threading
@@ -23,5 +23,5 @@ def in_thread(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> "async
         except Exception as error:
             result.set_exception(error)
 
-    threading.Thread(target=run, name="kafka-call", daemon=True).start()
+    threading.Thread(target=run, name="blocking-call", daemon=True).start()
     return asyncio.wrap_future(result)
