@@ -36,7 +36,7 @@ class Records:
         """The uncompressed size on the wire, less a few bytes that every record has."""
         message = self.messages[index]
         value, headers = self.encode(message)
-        names = map(str.encode, headers)
-        fields = [(message.key or "").encode(), value or b"", *names, *headers.values()]
+        texts = [message.key or "", *headers, *headers.values()]
+        fields = [value or b"", *map(str.encode, texts)]
         # Each field follows its length, as a signed varint.
         return sum(len(field) + len(field).bit_length() // 7 + 1 for field in fields)

@@ -14,7 +14,7 @@ __all__ = ["KafkaSettings"]
 _DEFAULTS = {
     "client.id": "outbox-relay",
     # Batches are flushed when complete, so this only shapes requests while one is being produced.
-    "linger.ms": "10",
+    "linger.ms": "5",
     # Well below a topic's default limit, which applies to the whole batch.
     "batch.size": "524288",
     # The topic's own limit decides.

@@ -11,44 +11,48 @@ CREATE FUNCTION {schema}.emit(
 #variable_conflict use_variable
 DECLARE
     control CONSTANT text := E'[\\x01-\\x1f\\x7f]';
-    reserved CONSTANT text := '^((ce|webhook|outbox|proxy)[-_].*|content[-_](type|length|encoding)'
-        '|transfer[-_]encoding|idempotency[-_]key|keep[-_]alive|authorization|connection|cookie'
-        '|expect|host|te|trailer|upgrade|traceparent|tracestate)$';
-    payload_limit CONSTANT integer := least(coalesce(max_payload_bytes, 1000000), 67108864);
     problem text;
     id_bytes bytea;
-    id_version integer := 7;
     event_id uuid;
+    parsed json;
 BEGIN
+    -- Each transaction compiles anew the expressions that it reaches, so rare ones stand apart.
     problem := CASE
         WHEN topic IS NULL OR topic COLLATE "C" !~ '^[A-Za-z0-9._-]+$' OR length(topic) > 249
                 OR topic IN ('.', '..')
             THEN 'The topic must be 1 to 249 letters, digits, dots, underscores and hyphens.'
         WHEN octet_length(key) > 1024
             THEN 'The key is over the limit of 1,024 bytes. Use a hash of it.'
-        WHEN octet_length(idempotency_key) NOT BETWEEN 1 AND 1024
-            THEN 'The idempotency_key must have 1 to 1,024 bytes, or be NULL.'
         WHEN lock_key AND key IS NULL
             THEN 'lock_key needs a key to lock. Pass key as well.'
         WHEN octet_length(type) NOT BETWEEN 1 AND 255 OR type ~ control
             THEN 'The type must have 1 to 255 bytes and no control character, or be NULL.'
         WHEN octet_length(content_type) NOT BETWEEN 1 AND 255 OR content_type ~ control
             THEN 'The content_type must have 1 to 255 bytes and no control character, or be NULL.'
-        WHEN octet_length(dataschema) NOT BETWEEN 1 AND 1024 OR dataschema ~ control
-            THEN 'The dataschema must have 1 to 1,024 bytes and no control character, or be NULL.'
-        WHEN traceparent !~ '^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$'
-            THEN 'The traceparent must be in the W3C Trace Context form, or be NULL.'
-        WHEN octet_length(tracestate) > 1024 OR tracestate ~ control
-            THEN 'The tracestate must have at most 1,024 bytes and no control character.'
-        WHEN deliver_at < '1970-01-01Z' OR deliver_at >= '9999-01-01Z'
-            THEN 'deliver_at must lie in the years 1970 to 9998.'
-        WHEN octet_length(payload) > payload_limit
-            THEN format('The payload has %s bytes and the limit is %s. Store it elsewhere and emit '
-                        'a reference, or raise max_payload_bytes.',
-                        octet_length(payload), payload_limit)
-        WHEN jsonb_typeof(headers) <> 'object'
-            THEN 'The headers must be a JSON object of strings.'
     END;
+    IF octet_length(payload) > least(coalesce(max_payload_bytes, 1000000), 67108864) THEN
+        problem := format('The payload has %s bytes and the limit is %s. Store it elsewhere and '
+                          'emit a reference, or raise max_payload_bytes.', octet_length(payload),
+                          least(coalesce(max_payload_bytes, 1000000), 67108864));
+    END IF;
+    IF num_nonnulls(idempotency_key, dataschema, traceparent, tracestate, deliver_at, headers) > 0
+    THEN
+        problem := coalesce(problem, CASE
+            WHEN octet_length(idempotency_key) NOT BETWEEN 1 AND 1024
+                THEN 'The idempotency_key must have 1 to 1,024 bytes, or be NULL.'
+            WHEN octet_length(dataschema) NOT BETWEEN 1 AND 1024 OR dataschema ~ control
+                THEN 'The dataschema must have 1 to 1,024 bytes and no control character, '
+                     'or be NULL.'
+            WHEN traceparent !~ '^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$'
+                THEN 'The traceparent must be in the W3C Trace Context form, or be NULL.'
+            WHEN octet_length(tracestate) > 1024 OR tracestate ~ control
+                THEN 'The tracestate must have at most 1,024 bytes and no control character.'
+            WHEN deliver_at < '1970-01-01Z' OR deliver_at >= '9999-01-01Z'
+                THEN 'deliver_at must lie in the years 1970 to 9998.'
+            WHEN jsonb_typeof(headers) <> 'object'
+                THEN 'The headers must be a JSON object of strings.'
+        END);
+    END IF;
     IF problem IS NULL AND headers IS NOT NULL THEN
         SELECT CASE
             WHEN count(*) > 64 OR sum(octet_length(h.name) + octet_length(h.value #>> '{}')) > 16384
@@ -58,7 +62,10 @@ BEGIN
                 WHEN h.name COLLATE "C" !~ '^[A-Za-z0-9!#$%&''*+.^_`|~-]+$'
                     THEN format('%L cannot be a header name. Use letters, digits and hyphens.',
                                 left(h.name, 80))
-                WHEN h.name COLLATE "C" ~* reserved
+                WHEN h.name COLLATE "C" ~* '^((ce|webhook|outbox|proxy)[-_].*'
+                        '|content[-_](type|length|encoding)|transfer[-_]encoding'
+                        '|idempotency[-_]key|keep[-_]alive|authorization|connection|cookie'
+                        '|expect|host|te|trailer|upgrade|traceparent|tracestate)$'
                     THEN format('The header %L is reserved for the relay and its protocols. '
                                 'Give yours another name.', left(h.name, 80))
                 WHEN jsonb_typeof(h.value) <> 'string' OR h.value #>> '{}' ~ control
@@ -74,18 +81,19 @@ BEGIN
 
     -- Envelopes embed a JSON payload unparsed, so anything else could rewrite them.
     IF content_type = 'application/json' THEN
-        PERFORM convert_from(payload, 'UTF8')::json;
+        parsed := convert_from(payload, 'UTF8')::json;
     END IF;
 
     IF idempotency_key IS NULL THEN
-        id_bytes := overlay(uuid_send(gen_random_uuid()) PLACING substring(
-            int8send(floor(extract(epoch FROM clock_timestamp()) * 1000)::bigint) FROM 3) FROM 1);
+        -- The time in milliseconds, and two bits that turn version 4 into 7.
+        id_bytes := set_bit(set_bit(overlay(uuid_send(gen_random_uuid()) PLACING substring(
+            int8send(floor(date_part('epoch', clock_timestamp()) * 1000)::bigint) FROM 3) FROM 1),
+            52, 1), 53, 1);
     ELSE
         id_bytes := substring(sha256(convert_to(topic || ' ' || idempotency_key, 'UTF8')) FOR 16);
-        id_version := 8;
+        id_bytes := set_byte(id_bytes, 6, (get_byte(id_bytes, 6) & 15) | 128);
+        id_bytes := set_byte(id_bytes, 8, (get_byte(id_bytes, 8) & 63) | 128);
     END IF;
-    id_bytes := set_byte(id_bytes, 6, (get_byte(id_bytes, 6) & 15) | (id_version << 4));
-    id_bytes := set_byte(id_bytes, 8, (get_byte(id_bytes, 8) & 63) | 128);
     event_id := encode(id_bytes, 'hex');
 
     IF lock_key THEN

@@ -19,7 +19,8 @@ __all__ = ["DatabaseGauges"]
 logger = logging.getLogger("outbox.relay")
 
 _FRESH_SECONDS = 5.0
-_REST_PER_SECOND_OF_WORK = 10
+_REST_PER_SECOND_OF_WORK = 30
+_LONGEST_REST = 300.0
 _WAIT_SECONDS = 2.0
 _GIVE_UP_SECONDS = 30
 _MOST_JOBS = 200
@@ -64,8 +65,8 @@ class DatabaseGauges:
             self._readings = []
             logger.warning("Backlog metrics are missing for now: %s", " ".join(str(error).split()))
         now = time.monotonic()
-        work = min(now - self._started_at, _GIVE_UP_SECONDS)
-        self._next_at = now + max(_FRESH_SECONDS, work * _REST_PER_SECOND_OF_WORK)
+        rest = (now - self._started_at) * _REST_PER_SECOND_OF_WORK
+        self._next_at = now + min(max(rest, _FRESH_SECONDS), _LONGEST_REST)
 
     def _query(self) -> list[Reading]:
         with connect(self._database_url) as connection:

@@ -18,6 +18,7 @@ __all__ = ["SendSpans"]
 
 _SAMPLED = frozenset("13579bdf")  # Last digits of a traceparent whose lowest flag is set.
 _SPAN_COST = 8  # A span takes about as long to make and export as this many links.
+_BACKLOG_BATCH = 1_000  # With this many events at once, the relay has no time to spare.
 _PROPAGATOR = TraceContextTextMapPropagator()
 
 
@@ -82,7 +83,8 @@ class SendSpans:
             if not isinstance(outcome := failures.get(index), NotSent):
                 alike.setdefault((messages[index].topic, type(outcome)), []).append(index)
         for indexes in alike.values():
-            size = 1 if self._own_spans.spend(len(indexes), ended_ns) else self._max_links
+            own = len(messages) < _BACKLOG_BATCH and self._own_spans.spend(len(indexes), ended_ns)
+            size = 1 if own else self._max_links
             for first in range(0, len(indexes), size):
                 part = indexes[first : first + size]
                 if size > 1 and not self._links.spend(_SPAN_COST + len(part), ended_ns):

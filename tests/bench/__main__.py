@@ -37,7 +37,7 @@ def parse_arguments(known):
     return arguments
 
 
-def run(chosen, bench, runs, machine):
+def run(chosen, bench, machine):
     """Save after every result, so that an interrupted run keeps what it has."""
     started = datetime.now(UTC)
     path = report.RESULTS / f"{started:%Y%m%dT%H%M%S}-{chosen.name}-{bench.broker}.json"
@@ -50,10 +50,10 @@ def run(chosen, bench, runs, machine):
         "machine": machine,
         "results": [],
     }
-    for number in range(1, runs + 1):
+    for number in range(1, bench.runs + 1):
         for result in chosen.run(bench):
             shown = ", ".join(f"{k} {report.figure(v)}" for k, v in result.figures.items())
-            print(f"{chosen.name} {number}/{runs}, {result.row}: {shown}", file=sys.stderr)
+            print(f"{chosen.name} {number}/{bench.runs}, {result.row}: {shown}", file=sys.stderr)
             record["results"].append(dataclasses.asdict(result))
             path.write_text(json.dumps(record, indent=1))
     print(report.markdown(record), flush=True)
@@ -66,11 +66,11 @@ def main():
     runs = arguments.runs or (1 if arguments.quick else 3)
     report.RESULTS.mkdir(exist_ok=True)
     failed = []
-    with Bench(arguments.broker, quick=arguments.quick, only=arguments.only) as bench:
+    with Bench(arguments.broker, quick=arguments.quick, only=arguments.only, runs=runs) as bench:
         machine = describe_machine(bench)
         for name in names:
             try:
-                run(known[name], bench, runs, machine)
+                run(known[name], bench, machine)
             except Exception:
                 traceback.print_exc()
                 failed.append(name)

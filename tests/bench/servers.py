@@ -37,10 +37,11 @@ WARM_UP_EVENTS = 1_000_000
 class Bench(ExitStack):
     """Given to each benchmark. The broker starts when it is first used."""
 
-    def __init__(self, broker="real", *, quick=False, only=()):
+    def __init__(self, broker="real", *, quick=False, only=(), runs=1):
         super().__init__()
         self.broker = broker
         self.quick = quick
+        self.runs = runs
         self._only = only
         self._templates = {}
 

@@ -52,6 +52,7 @@ def signed(body, *, id="id-1", age=0, secret=SECRET):
 def test_kafka_formats(format, payload, content_type):
     message = MESSAGE._replace(payload=payload, content_type=content_type)
     value, headers = encoder(format, "/shop")(message)
+    on_the_wire = [(name, text.encode()) for name, text in headers.items()]
     described = {
         "type": "order.placed",
         "time": datetime(2030, 1, 1, 0, 0, 0, 1, UTC),
@@ -59,7 +60,7 @@ def test_kafka_formats(format, payload, content_type):
         "dataschema": "urn:schema",
         "content_type": content_type,
     }
-    event = inbox.from_kafka(record(value, list(headers.items()), message.key.encode()))
+    event = inbox.from_kafka(record(value, on_the_wire, message.key.encode()))
     assert event == inbox.ReceivedEvent(
         id="id-1",
         topic="orders",

@@ -12,7 +12,7 @@ from tests.bench.contenders import Ours
 from tests.bench.registry import Result, benchmark
 from tests.bench.servers import connect
 from tests.bench.suites.support import log
-from tests.bench.suites.support.rounds import own_rounds, rounds
+from tests.bench.suites.support.rounds import own_rounds
 from tests.rig.relays import cli
 
 # An hour short of the default retention, so that the relay prunes nothing.
@@ -42,7 +42,7 @@ def admin(bench):
         yield rates("Drain", figures["Events/s"], baseline["Events/s"], figures["Peak RSS MB"])
         for each in logs:
             each.age()
-        for _ in rounds(bench):
+        for _ in range(bench.runs):
             for row, command in COMMANDS.items():
                 yield times(row, command(long), command(short))
             started = time.perf_counter()
@@ -52,7 +52,7 @@ def admin(bench):
             assert "status" in text
             yield times("--help", seconds, python, "Against starting Python")
         share = bench.size(100_000, 200)
-        for number in rounds(bench):
+        for number in range(bench.runs):
             ours, baseline = (each.prune(share * (number + 1)) for each in (long, short))
             yield rates("prune", ours, baseline, note="Start-up included")
 

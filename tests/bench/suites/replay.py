@@ -9,7 +9,7 @@ from tests.bench.contenders import Ours
 from tests.bench.drain import high_watermarks
 from tests.bench.registry import Result, benchmark
 from tests.bench.suites.support import log
-from tests.bench.suites.support.rounds import own_rounds, rounds
+from tests.bench.suites.support.rounds import own_rounds
 from tests.bench.usage import resident_mb
 
 
@@ -19,7 +19,7 @@ def replay(bench):
     """A million events sent for the first time, and then replayed"""
     events = bench.size(1_000_000, 2_000)
     with log.database(bench, events) as url:
-        for _ in rounds(bench):
+        for _ in range(bench.runs):
             with log.drained(bench, Ours(), url, events) as (live, relay, topic):
                 figures = send_again(bench, url, relay, topic, events)
             yield Result("Live drain", live)

@@ -6,7 +6,7 @@ from outbox.relay.demo.process import reserve_port
 from tests.bench.contenders import Ours
 from tests.bench.registry import Result, benchmark
 from tests.bench.suites.support import log
-from tests.bench.suites.support.rounds import own_rounds, rounds
+from tests.bench.suites.support.rounds import own_rounds
 from tests.rig import wait_until
 from tests.telemetry.clients import Collector, Scrape, get
 
@@ -30,14 +30,18 @@ def telemetry(bench):
             ("Contexts alone", with_neither, traced, "Every event has one; nothing is exported"),
             ("Tracing", with_tracing, traced, "Every event has a context; 1% go to OTLP over HTTP"),
         ]
-        for turn in rounds(bench):
-            figures = {}
+        for run in range(bench.runs):
+            figures, turn = {}, run % len(rows)
             for row, drain, url, _ in rows[turn:] + rows[:turn]:
                 figures[row] = drain(bench, url, events)
                 log.unsend(url)
             for row, _, _, note in rows:
-                ratio = figures[row]["Events/s"] / figures["Neither"]["Events/s"]
-                yield Result(row, figures[row] | {"Of the rate with neither": ratio}, note)
+                rate = figures[row]["Events/s"]
+                ratios = {"Of the rate with neither": rate / figures["Neither"]["Events/s"]}
+                if row == "Tracing":
+                    alone = figures["Contexts alone"]["Events/s"]
+                    ratios["Of the rate with contexts alone"] = rate / alone
+                yield Result(row, figures[row] | ratios, note)
 
 
 def with_neither(bench, url, events):

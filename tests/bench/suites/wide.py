@@ -15,7 +15,6 @@ from tests.bench.drain import check_arrivals, drain, high_watermarks
 from tests.bench.registry import Result, benchmark
 from tests.bench.servers import connect
 from tests.bench.suites.support import log
-from tests.bench.suites.support.rounds import own_rounds, rounds
 from tests.rig import wait_until
 from tests.rig.network import listening, port_of, with_port
 
@@ -25,20 +24,17 @@ _SHARES = "SELECT count(*) FROM outbox.lane JOIN outbox.lease ON token = owner G
 
 
 @benchmark("wide", by_default=False)
-@own_rounds
 def wide(bench):
     """Drains that differ in one way from the usual: 256 bytes, 1,000 keys, one of everything"""
     usual = Backlog(bench.size(EVENTS, 1_000))
     chosen = {row: case for row, case in cases(bench, usual).items() if bench.wants(row)}
-    # There is time for one run of every case, or for several of a few.
-    for _ in rounds(bench) if len(chosen) <= 3 else range(1):
-        for number, (row, case) in enumerate(chosen.items()):
-            if number % 6 == 0:
-                baseline = beside(bench, usual, Textbook(1_000) if number == 0 else None)
-                yield Result("The usual", baseline)
-            figures = case()
-            ratio = figures["Events/s"] / baseline["Events/s"]
-            yield Result(row, figures | {"Of the usual rate": ratio}, NOTES.get(row, ""))
+    for number, (row, case) in enumerate(chosen.items()):
+        if number % 6 == 0:
+            baseline = beside(bench, usual, Textbook(1_000) if number == 0 else None)
+            yield Result("The usual", baseline)
+        figures = case()
+        ratio = figures["Events/s"] / baseline["Events/s"]
+        yield Result(row, figures | {"Of the usual rate": ratio}, NOTES.get(row, ""))
 
 
 NOTES = {

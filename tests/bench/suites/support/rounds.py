@@ -6,7 +6,3 @@ import functools
 def own_rounds(run):
     """Run a generator in the first round only: later ones get it back exhausted."""
     return functools.cache(run)
-
-
-def rounds(bench):
-    return range(bench.size(3, 1))
