@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -109,9 +110,10 @@ def test_a_cronjob_started_twice_for_one_slot_runs_its_command_once(db, tmp_path
     job = {"command": ["sh", "-c", f"echo ran >> {runs}"]}
     release = render("jobs", {"cronJobs": {"nightly-report": job}})
     cronjob = release.find("CronJob", "cronjob")
-    three_in_paris = 1_767_232_800 // 60  # On 1 January 2026.
+    # In minutes, as in a Job's name. It falls in that day's slot in summer and winter alike.
+    noon = (int(time.time()) // 86_400 - 3) * 1440 + 720
     with Node(Image.of_this_checkout(), {"outbox-database": {"url": db}}) as node:
-        for minute, total in [(three_in_paris, 1), (three_in_paris, 1), (three_in_paris + 1440, 2)]:
+        for minute, total in [(noon, 1), (noon, 1), (noon + 1440, 2)]:
             name = f"{cronjob['metadata']['name']}-{minute}"
             assert node.start(release, cronjob, name).wait() == 0
             assert runs.read_text().count("ran") == total

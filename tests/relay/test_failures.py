@@ -1,6 +1,7 @@
 """A failing event holds back its key, a failing destination itself, and nothing else waits."""
 
 import threading
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from hypothesis import given, settings
@@ -128,6 +129,69 @@ def test_only_the_relays_death_counts_against_a_watched_event(db, relays, receiv
     relay.kill()
     relays.start(settings)
     assert crashes_at_send(4) == [(1,)]
+
+
+def test_a_hung_destination_holds_back_itself_only(db, relays, receiver, other):
+    receiver.respond = lambda request: Reply(until=threading.Event())
+    emit(db, range(3000), keys=100)
+    relays.start(config(db, hung=receiver.destination(timeout="10m"), well=other.destination()))
+    wait_for_states(db, "well", sent=3000)
+    assert states(db, "hung") == {"pending": 3000}
+
+
+def test_a_slow_hot_key_does_not_hold_back_the_keys_behind_it(db, relays, receiver):
+    answer = threading.Event()
+    receiver.respond = lambda request: Reply(until=answer) if request.json["data"] == 0 else None
+    emit(db, range(3000), keys="hot")
+    emit(db, [-1], keys="cold")
+    relays.start(config(db, hook=receiver.destination(timeout="10m")))
+    wait_for_data(receiver, [0, -1])
+    answer.set()
+    wait_for_data(receiver, [0, -1, *range(1, 3000)], timeout=90)
+
+
+def test_a_hot_key_moved_to_the_table_survives_its_relay(db, relays, receiver, other):
+    receiver.respond = lambda request: Reply(until=threading.Event())
+    emit(db, range(2100))
+    relay = relays.start(config(db, lease="1s", hook=receiver.destination(timeout="10m")))
+    wait_for_states(db, pending=1, waiting=2099)
+    relay.kill()
+    relays.drain(config(db, hook=other.destination()))
+    assert other.data() == list(range(2100))
+
+
+def test_a_scheduled_event_holds_nothing_back_and_joins_its_key_when_due(db, relays, receiver):
+    receiver.respond = failing(2)
+    patient = QUICK_RETRY | {"max_attempts": 10_000}
+    relays.start(config(db, hook=receiver.destination(retry=patient)))
+    emit(db, [0], deliver_at=datetime.now(UTC) + timedelta(days=1))
+    emit(db, [1, 2, 3])
+    wait_for_states(db, scheduled=1, sent=1, retrying=1, waiting=1)
+    query(db, "UPDATE outbox.delivery SET due_at = now() WHERE state = 'scheduled'")
+    wait_for_states(db, sent=1, retrying=1, waiting=2)
+    receiver.respond = failing()
+    wait_for_data(receiver, [1, 2, 3, 0])
+
+
+def test_a_scheduled_event_goes_out_no_earlier_than_its_time(db, relays, receiver):
+    relays.start(config(db, hook=receiver.destination()))
+    emit(db, [0])
+    wait_for_data(receiver, [0])
+    emit(db, [1, 2], deliver_at=datetime.now(UTC) + timedelta(seconds=1))
+    wait_for_states(db, sent=3)
+    assert receiver.data() == [0, 1, 2]
+    assert query(db, "SELECT FROM outbox.event_state WHERE sent_at < deliver_at") == []
+
+
+def test_drain_fails_when_a_destination_stays_down(db, relays, receiver, other):
+    down = receiver.destination(timeout="1s")
+    receiver.stop()
+    emit(db, range(200), keys=200)
+    settings = config(db, settings={"database_timeout": "3s"}, a=down, b=other.destination())
+    relay = relays.start(settings, "--drain")
+    assert relay.wait(60) == 1
+    assert "Destination a keeps failing" in relay.log
+    assert states(db, "b") == {"sent": 200}
 
 
 @pytest.mark.parametrize("adapter", ["Deadly", "DeadlyBatches"])
