@@ -72,7 +72,8 @@ class Feeder:
         """
         moving = self._journal.held or self._journal.next.rows or self._backlog.due_at <= now
         self._rows_owed = max(self._rows_owed, 0) if moving else 0
-        return self._sender.keys_keep_pace and self._rows_owed > 0
+        # A few stuck keys amid the rest owe little, and are not worth waiting for.
+        return self._sender.keys_keep_pace and self._rows_owed > self._sender.window.events // 8
 
     async def _read(self, source: Source, lanes: int, room: Room) -> None:
         if isinstance(source, LogReader):

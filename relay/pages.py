@@ -7,6 +7,8 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 from uuid import UUID, uuid5
 
+import orjson
+
 from outbox.relay.db import Database
 from outbox.relay.ranges import END, Ranges
 from outbox.schemas.message import Message
@@ -36,47 +38,77 @@ LEASE_HOLDS = """EXISTS (
     SELECT FROM {schema}.lease
     WHERE token = %(token)s AND server_started_at = pg_postmaster_start_time())"""
 
-# One statement, so that one snapshot covers the gaps and everything after them. Events that are
-# not wanted still come back as a bare `seq`, or they would look like gaps. A failed guard comes
-# back as a lone `seq` of -1.
+# One statement, so that one snapshot covers the gaps and everything after them. The wanted events
+# are followed by a `_Summary` of all that were passed, or the others would look like gaps.
 _PAGE = f"""
 WITH guard AS MATERIALIZED (
     SELECT {LEASE_HOLDS} AND NOT EXISTS (
         SELECT FROM unnest(%(xids)s::xid8[]) awaited
         WHERE pg_visible_in_snapshot(awaited, pg_current_snapshot())) AS holds
+), passed AS MATERIALIZED (
+    SELECT seqs, int8range(coalesce(seqs[1], 0), coalesce(seqs[cardinality(seqs)] + 1, 0)) AS span
+    FROM (SELECT ARRAY(
+        SELECT seq FROM unnest(%(ranges)s::int8multirange) unread
+        CROSS JOIN LATERAL (
+            SELECT seq FROM {{schema}}.event WHERE seq >= lower(unread) AND seq < upper(unread)
+            ORDER BY seq LIMIT %(events)s::bigint
+        ) e
+        LIMIT CASE WHEN (SELECT holds FROM guard) THEN %(events)s::bigint ELSE 0 END
+    ) AS seqs OFFSET 0) listed
 ), found AS (
-    SELECT e.* FROM unnest(%(ranges)s::int8multirange) unread
+    SELECT e.* FROM passed
+    CROSS JOIN unnest(%(ranges)s::int8multirange * int8multirange(span)) unread
     CROSS JOIN LATERAL (
-        SELECT *, CASE WHEN (%(lanes)s::bigint >> lane) & 1 = 1 AND (<routed>)
-                       THEN {EVENT_SIZE} END AS size
-        FROM {{schema}}.event e
+        SELECT *, {EVENT_SIZE} AS size FROM {{schema}}.event e
         WHERE seq >= lower(unread) AND seq < upper(unread)
-        ORDER BY seq LIMIT %(events)s::bigint
+          AND (%(lanes)s::bigint >> lane) & 1 = 1 AND (<routed>)
+        ORDER BY seq OFFSET 0
     ) e
-    LIMIT CASE WHEN (SELECT holds FROM guard) THEN %(events)s::bigint ELSE 0 END
 )
 <events>
 UNION ALL
-SELECT -1{", NULL" * (len(Message._fields) - 1)} FROM guard WHERE NOT holds
+SELECT lower(span), holds::integer::smallint,
+       CASE WHEN upper(span) - lower(span) > cardinality(seqs) THEN array_to_json(seqs)::text END,
+       {"NULL, " * (len(Message._fields) - 4)} cardinality(seqs)
+FROM guard, passed
 """
 
 
-def _select(seq: str, wanted: str) -> str:
-    fields = ", ".join(f"CASE WHEN {wanted} THEN {name} END" for name in EVENT_FIELDS)
-    later = "CASE WHEN e.deliver_at > now() THEN date_part('epoch', e.deliver_at) END"
-    return f"SELECT {seq}, e.lane, {fields}, {later}, %(replay)s::bigint"
+class _Summary(NamedTuple):
+    first: int
+    guard_holds: int
+    seqs_json: str | None
+    """None if they run from `first` without a gap."""
+    events: int
+
+    @classmethod
+    def of(cls, row: Sequence[Any]) -> "_Summary":
+        first, guard_holds, seqs_json, *_, events = row
+        return cls(first, guard_holds, seqs_json, events)
+
+    @property
+    def seen(self) -> Ranges:
+        if self.seqs_json:
+            return Ranges.of(orjson.loads(self.seqs_json))
+        return Ranges.span(self.first, self.first + self.events) if self.events else Ranges()
 
 
+_EVENTS = f"""
+SELECT seq, lane, {", ".join(EVENT_FIELDS)},
+       CASE WHEN deliver_at > now() THEN date_part('epoch', deliver_at) END, %(replay)s::bigint
+"""
 # A running total of sizes costs PostgreSQL a quarter of the read, so small events go without one.
 # Any that is larger than its even share of the page comes back empty, with a `seq` of 0.
-_SMALL_EVENTS = f"""
-{_select("CASE WHEN size > %(bytes_each)s::integer THEN 0 ELSE seq END", "size <= %(bytes_each)s")}
-FROM found e
+_SMALL_EVENTS = f"""{_EVENTS} FROM (
+    SELECT CASE WHEN small THEN seq ELSE 0 END AS seq, CASE WHEN small THEN payload END AS payload,
+           CASE WHEN small THEN headers END AS headers, lane, topic, key, id, type, created_at,
+           content_type, dataschema, traceparent, tracestate, deliver_at
+    FROM (SELECT *, size <= %(bytes_each)s::integer AS small FROM found) measured
+) e
 """
-_ANY_EVENTS = f"""
-{_select("seq", "size IS NOT NULL")}
-FROM (SELECT *, sum(coalesce(size, 0)) OVER (ROWS UNBOUNDED PRECEDING) AS bytes FROM found) e
-WHERE bytes - coalesce(size, 0) < %(bytes)s::bigint
+_ANY_EVENTS = f"""{_EVENTS}
+FROM (SELECT *, sum(size) OVER (ROWS UNBOUNDED PRECEDING) AS bytes FROM found) e
+WHERE bytes - size < %(bytes)s::bigint
 """
 
 
@@ -142,21 +174,24 @@ class PageReader:
             "xids": "{" + ",".join(map(str, awaited_xids)) + "}",
         }
         query = self._any_events if self._summing_reads else self._small_events
-        rows: list[Message] = await self._db.fetch(query, params, rows=_message_row, prepare=True)
-        seqs = list(map(seq_of, rows))
-        if seqs == [-1]:
+        messages: list[Message] = await self._db.fetch(
+            query, params, rows=_message_row, prepare=True
+        )
+        summary = _Summary.of(messages.pop())
+        if not summary.guard_holds:
             return None
-        if not all(seqs):
+        if not all(map(seq_of, messages)):
             self._summing_reads = _READS_AFTER_A_LARGE_EVENT
             return await self.read(ranges, lanes, room, awaited_xids)
 
-        messages = list(filter(attrgetter("topic"), rows))
+        seen = summary.seen
         # Headers are counted in characters here and in bytes there, so leave room for UTF-8.
-        cut_by_size = self._summing_reads > 0 and size_of(messages) * 4 >= room.bytes
-        if cut_by_size:
-            self._fitted = len(rows)
+        if self._summing_reads and size_of(messages) * 4 >= room.bytes:
+            end = messages[-1].seq + 1
+            seen &= Ranges.span(0, end)
+            self._fitted = seen.count
         else:
+            end = seen.bounds[-1] if summary.events == limit else END
             self._fitted = min(self._fitted * 2, END)
             self._summing_reads = max(self._summing_reads - 1, 0)
-        end = seqs[-1] + 1 if cut_by_size or len(rows) == limit else END
-        return Page(messages, Ranges.of(seqs), end)
+        return Page(messages, seen, end)

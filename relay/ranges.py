@@ -53,6 +53,10 @@ class Ranges:
                 bounds[-1] = end
         return cls(tuple(bounds))
 
+    @property
+    def count(self) -> int:
+        return sum(self.bounds[1::2]) - sum(self.bounds[::2])
+
     def __str__(self) -> str:
         return "{" + ",".join([f"[{start},{end})" for start, end in self]) + "}"
 

@@ -98,7 +98,7 @@ class ReplayReader:
             await self._db.transact([_FORGET_MISSING], params)
         if cursor.pacer:
             # Other relays' events count too, so that all of them together keep to the rate.
-            cursor.pacer.spend(sum(end - start for start, end in page.seen))
+            cursor.pacer.spend(page.seen.count)
         if cursor.id_namespace:
             return [under_new_id(message, cursor.id_namespace) for message in page.messages]
         return page.messages

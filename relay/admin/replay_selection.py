@@ -20,15 +20,18 @@ WITH covered AS MATERIALIZED (
     FROM generate_series(0, 31) lane LEFT JOIN ({by_lane}) dealt_with USING (lane)
 ), routes AS MATERIALIZED (
     SELECT route, destination = %(destination)s AS own FROM {{schema}}.route
+), live AS MATERIALIZED (
+    SELECT coalesce(array_agg(like_pattern), ARRAY[]::text[]) AS patterns,
+           range_intersect_agg(seqs) AS shared_seqs
+    FROM {{schema}}.route WHERE destination = %(destination)s AND ended_at IS NULL
 ), judged AS NOT MATERIALIZED (
     SELECT e.seq, CASE
-        WHEN NOT e.topic LIKE ANY (ARRAY(
-                 SELECT like_pattern FROM {{schema}}.route
-                 WHERE destination = %(destination)s AND ended_at IS NULL))
-             AND (NOT %(off_route)s OR {taken}) THEN NULL
+        WHEN NOT {on_route} AND (NOT %(off_route)s OR {taken}) THEN NULL
         WHEN v.state IN ('sent', 'discarded') THEN v.state
         WHEN v.state IS NOT NULL THEN 'unsent'
-        WHEN EXISTS (SELECT FROM routes WHERE own AND {takes}) THEN CASE
+        -- The first test settles most events, and costs much less than the second.
+        WHEN {on_route} AND e.seq <@ (SELECT shared_seqs FROM live)
+             OR EXISTS (SELECT FROM routes WHERE own AND {takes}) THEN CASE
             WHEN e.seq <@ (SELECT by_lane FROM covered)[e.lane + 1] AND e.created_at <= (
                 SELECT max(at) FROM {{schema}}.receipt WHERE destination = %(destination)s)
             THEN 'sent' ELSE 'unsent' END
@@ -68,6 +71,7 @@ def replay_candidates(where: Filter, destination: RecordedDestination, as_of: da
     text = _CANDIDATES.format(
         by_lane=coverage.by_lane(coverage.OWN_RECEIPTS),
         takes=_TAKES,
+        on_route="e.topic LIKE ANY ((SELECT patterns FROM live)::text[])",
         taken=f"EXISTS (SELECT FROM routes WHERE {_TAKES})",
         table="unrouted_event" if states == ["unrouted"] else "event",
         condition=condition,

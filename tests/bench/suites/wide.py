@@ -18,7 +18,7 @@ from tests.bench.suites.support import log
 from tests.rig import wait_until
 from tests.rig.network import listening, port_of, with_port
 
-EVENTS = 200_000
+EVENTS = 400_000
 ROUND_TRIP = 0.02
 _SHARES = "SELECT count(*) FROM outbox.lane JOIN outbox.lease ON token = owner GROUP BY owner"
 
@@ -58,8 +58,8 @@ def cases(bench, usual):
 
     listed = {
         "100 B": sized(100, (EVENTS, 1_000), 1_000),
-        "10 kB": sized(10_000, (15_000, 100), 1_000),
-        "900 kB": sized(900_000, (180, 6), 10),
+        "10 kB": sized(10_000, (60_000, 100), 1_000),
+        "900 kB": sized(900_000, (750, 6), 10),
         "One key": like(keys=1),
         "Skewed keys": like(keys=100_000, skewed=True),
         "A million keys": like(keys=1_000_000),
