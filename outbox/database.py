@@ -1,14 +1,16 @@
-"""Naming a database and a schema, and connecting with safe defaults."""
+"""Naming a database and a schema, connecting with safe defaults, and running statements."""
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from outbox.errors import ConfigError
 
 if TYPE_CHECKING:
     import psycopg
+    from psycopg.rows import RowFactory
 
-__all__ = ["DEFAULT_SCHEMA", "connect", "connection_options", "quote_schema"]
+__all__ = ["DEFAULT_SCHEMA", "connect", "connection_options", "execute", "quote_schema", "sqlstate"]
 
 DEFAULT_SCHEMA = "outbox"
 
@@ -64,3 +66,22 @@ def connect(url: str) -> "psycopg.Connection[Any]":
     connection = psycopg.connect(**connection_options(url))
     connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
     return connection
+
+
+def execute(
+    connection: "psycopg.Connection[Any]",
+    schema: str,
+    statement: str,
+    params: Mapping[str, Any] | Sequence[Any] | None = None,
+    *,
+    rows: "RowFactory[Any] | None" = None,
+) -> "psycopg.Cursor[Any]":
+    """Runs a statement that names the schema as `{schema}`."""
+    cursor = connection.cursor(row_factory=rows or connection.row_factory)
+    return cursor.execute(statement.format(schema=quote_schema(schema)).encode(), params)
+
+
+def sqlstate(error: BaseException) -> str | None:
+    """PostgreSQL's code for an error from any driver, bare or wrapped by SQLAlchemy or Django."""
+    cause = getattr(error, "orig", None) or error.__cause__ or error
+    return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)

@@ -2,13 +2,13 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from psycopg import Connection, Cursor
+from psycopg import Connection
 from psycopg.errors import LockNotAvailable
 
-from outbox.database import quote_schema
+from outbox.database import execute
 
 # Enough for a call with the default timeout to finish.
 _PATIENCE = 20.0
@@ -34,15 +34,6 @@ LOCK TABLE {schema}.route IN EXCLUSIVE MODE;
 SET LOCAL lock_timeout = DEFAULT
 """
 _END_LEASES = "DELETE FROM {schema}.lease WHERE destination = ANY (%(destinations)s)"
-
-
-def execute(
-    connection: Connection[Any],
-    schema: str,
-    statement: str,
-    params: Mapping[str, Any] | None = None,
-) -> Cursor[Any]:
-    return connection.execute(statement.format(schema=quote_schema(schema)).encode(), params)
 
 
 @contextlib.contextmanager

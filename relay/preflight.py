@@ -5,13 +5,13 @@ from typing import Any
 from psycopg import Connection
 from psycopg.errors import ReadOnlySqlTransaction
 
-from outbox.database import quote_schema
+from outbox.database import execute, quote_schema
 from outbox.errors import ConfigError
-from outbox.relay.handover import execute
 
-_FACTS = """
-SELECT pg_is_in_recovery(), seqcache = 1 AND seqincrement = 1 AND NOT seqcycle
-FROM pg_sequence WHERE seqrelid = '{schema}.event_seq_seq'::regclass
+DRAWN_IN_ORDER = "seqcache = 1 AND seqincrement = 1 AND NOT seqcycle"
+_FACTS = f"""
+SELECT pg_is_in_recovery(), {DRAWN_IN_ORDER}
+FROM pg_sequence WHERE seqrelid = '{{schema}}.event_seq_seq'::regclass
 """
 
 

@@ -14,8 +14,9 @@ from uuid import UUID
 
 from psycopg import Connection
 
+from outbox.database import execute
 from outbox.relay.db import Database
-from outbox.relay.handover import execute, handed_over
+from outbox.relay.handover import handed_over
 from outbox.relay.log_reader import list_writers
 from outbox.relay.queues import ENQUEUE
 from outbox.relay.ranges import ALL_LANES

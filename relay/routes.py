@@ -7,9 +7,10 @@ from uuid import UUID
 
 from psycopg import Connection
 
+from outbox.database import execute
 from outbox.errors import ConfigError
 from outbox.relay import coverage
-from outbox.relay.handover import execute, fence, handed_over
+from outbox.relay.handover import fence, handed_over
 from outbox.relay.patterns import covering, for_like
 from outbox.relay.queues import ENQUEUE
 from outbox.relay.ranges import ALL_LANES, END

@@ -20,7 +20,9 @@ __all__ = [
     "check_label",
     "check_topic",
     "encode_headers",
+    "is_header_name",
     "is_reserved_header",
+    "is_topic",
     "key_text",
     "utc_time",
 ]
@@ -34,7 +36,7 @@ MAX_HEADER_BYTES = 16_384
 
 _TOPIC = re.compile(r"(?!\.\.?$)[A-Za-z0-9._-]{1,249}")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
-_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+is_header_name = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+").fullmatch
 # Many servers read `_` in a header's name as `-`.
 _RESERVED_HEADER = re.compile(
     r"(ce|webhook|outbox|proxy)[-_].*|content[-_](type|length|encoding)|transfer[-_]encoding"
@@ -61,7 +63,7 @@ class Event:
 
 
 def check_topic(topic: object) -> None:
-    if not (isinstance(topic, str) and _is_topic(topic)):
+    if not (isinstance(topic, str) and is_topic(topic)):
         raise InvalidEventError(
             f"{topic!r:.80} cannot be a topic. Use 1 to 249 letters, digits, dots, underscores "
             "and hyphens, as Kafka requires."
@@ -69,7 +71,7 @@ def check_topic(topic: object) -> None:
 
 
 @lru_cache(maxsize=1_024)
-def _is_topic(topic: str) -> bool:
+def is_topic(topic: str) -> bool:
     return _TOPIC.fullmatch(topic) is not None
 
 
@@ -109,7 +111,7 @@ def encode_headers(headers: object) -> str | None:
         )
     checked, size = {}, 0
     for name, value in headers.items():
-        if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
+        if not (isinstance(name, str) and is_header_name(name)):
             raise InvalidEventError(
                 f"{name!r:.80} cannot be a header name. Use letters, digits and hyphens."
             )

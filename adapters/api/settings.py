@@ -9,9 +9,9 @@ from pydantic import Field, field_validator, model_validator
 from outbox.adapters.api.answers import AnswerRule
 from outbox.adapters.api.bodies import Encoding
 from outbox.adapters.api.target import Target
-from outbox.adapters.http.headers import is_name
 from outbox.adapters.http.settings import HttpSettings
 from outbox.adapters.settings import Duration, Section
+from outbox.schemas.event import is_header_name
 
 __all__ = ["PRESETS", "ApiSettings", "Idempotency"]
 
@@ -32,7 +32,7 @@ class Idempotency(Section):
     def _check_place(self) -> Self:
         if (self.header is None) == (self.field is None):
             raise ValueError("say where the key goes: give either header or field")
-        if self.header is not None and not is_name(self.header):
+        if self.header is not None and not is_header_name(self.header):
             raise ValueError('header must be the name of a header, such as "Idempotency-Key"')
         return self
 

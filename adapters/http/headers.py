@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 
+from outbox.schemas.event import is_header_name
 from outbox.schemas.message import Message
 
 __all__ = [
@@ -14,12 +15,10 @@ __all__ = [
     "EventHeaders",
     "UnsendableError",
     "basic_authorization",
-    "is_name",
     "is_value",
     "retry_after",
 ]
 
-is_name = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+").fullmatch
 is_value = re.compile(r"[^\x00-\x08\x0a-\x1f\x7f]*").fullmatch
 
 FRAMING = frozenset(
@@ -61,7 +60,7 @@ class EventHeaders:
     def _own(self, message: Message, body: bytes | None) -> dict[str, str]:
         headers = {}
         for given, value in message.headers.items():
-            if not is_name(given):
+            if not is_header_name(given):
                 raise UnsendableError(f"HTTP cannot carry a header named {given[:80]!a}")
             name = given.lower()
             # CGI-style servers read "_" as "-".

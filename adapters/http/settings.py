@@ -8,8 +8,9 @@ from urllib.parse import quote_plus
 from pydantic import AfterValidator, Field, SecretStr, field_validator, model_validator
 from yarl import URL
 
-from outbox.adapters.http.headers import FRAMING, basic_authorization, is_name, is_value
+from outbox.adapters.http.headers import FRAMING, basic_authorization, is_value
 from outbox.adapters.settings import DestinationSettings, Section
+from outbox.schemas.event import is_header_name
 
 __all__ = ["HttpSettings", "OAuth2Settings"]
 
@@ -73,7 +74,7 @@ class HttpSettings(DestinationSettings):
         # Secrets read from files often end in a line break.
         values = {name: value.get_secret_value().strip() for name, value in headers.items()}
         for name, value in values.items():
-            if not is_name(name):
+            if not is_header_name(name):
                 raise ValueError("a header's name may hold only letters, digits, '-' and the like")
             if not is_value(value):
                 raise ValueError(f"the value of {name} holds a control character: remove it")

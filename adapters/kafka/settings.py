@@ -8,6 +8,7 @@ from confluent_kafka import KafkaException, Producer, consistent, fnv1a, murmur2
 from pydantic import Field, SecretStr, field_validator
 
 from outbox.adapters.settings import DestinationSettings
+from outbox.schemas.event import is_topic
 
 __all__ = ["KafkaSettings"]
 
@@ -58,7 +59,6 @@ _PARTITIONERS = {
 }
 _ALIASES = {"queue.buffering.max.ms": "linger.ms", "compression.codec": "compression.type"}
 _SECRET = re.compile(r"password|passphrase|secret|key\.pem|jaas|oauthbearer\.config")
-_TOPIC = re.compile(r"[A-Za-z0-9._-]{1,249}")
 _ADDRESS = re.compile(r"(\w+://)?([\w.-]+|\[[\w:.%]+\])(:\d{1,5})?")
 
 
@@ -104,7 +104,7 @@ class KafkaSettings(DestinationSettings):
     @field_validator("topic_template")
     @classmethod
     def _check_template(cls, template: str) -> str:
-        if not _TOPIC.fullmatch(template.replace("{topic}", "x")):
+        if not is_topic(template.replace("{topic}", "x")):
             raise ValueError(
                 f"{template!r} gives no Kafka topic: use letters, digits, '.', '_' and '-', "
                 "with {topic} for the event's topic"
@@ -116,7 +116,7 @@ class KafkaSettings(DestinationSettings):
     def _check_map(cls, table: object) -> dict[str, Any]:
         names = dict(_dotted(table))
         for name in (*names, *names.values()):
-            if not _TOPIC.fullmatch(str(name)):
+            if not is_topic(str(name)):
                 raise ValueError(
                     f"{name!r} is not a topic: use letters, digits, '.', '_' and '-'. "
                     "To rename many topics at once, use topic_template"

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from outbox.database import quote_schema
+from outbox.database import quote_schema, sqlstate
 from outbox.errors import NotMigratedError
 
 if TYPE_CHECKING:
@@ -89,8 +89,5 @@ def returns_rows(sql: str) -> bool:
 
 
 def _explain(error: Exception, schema: str) -> None:
-    cause = (
-        getattr(error, "orig", None) or error.__cause__ or error
-    )  # SQLAlchemy and Django wrap it.
-    if (getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)) in _NOT_MIGRATED:
+    if sqlstate(error) in _NOT_MIGRATED:
         raise NotMigratedError(schema) from error

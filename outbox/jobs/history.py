@@ -7,7 +7,7 @@ from typing import Any
 from psycopg import Connection
 from psycopg.rows import dict_row
 
-from outbox.database import quote_schema
+from outbox.database import execute
 from outbox.jobs.schedule import Schedule
 
 __all__ = [
@@ -113,15 +113,10 @@ class JobReport:
     overdue_seconds: float
 
 
-def _execute(connection: Connection[Any], statement: str, schema: str, values: Any = None) -> Any:
-    query = statement.format(schema=quote_schema(schema)).encode()
-    return connection.cursor(row_factory=dict_row).execute(query, values)
-
-
 def job_reports(connection: Connection[Any], schema: str) -> list[JobReport]:
     """A job is overdue when nothing runs, a minute after a slot later than its last success."""
     reports = []
-    for row in _execute(connection, _REPORTS, schema).fetchall():
+    for row in execute(connection, schema, _REPORTS, rows=dict_row).fetchall():
         now, settled = row.pop("now"), row.pop("settled_through")
         next_slot, late = None, 0.0
         if row["cron"]:
@@ -144,24 +139,26 @@ def recent_runs(
     limit: int = 20,
 ) -> list[dict[str, Any]]:
     values = {"job": job, "key": key, "state": state, "limit": limit}
-    return list(_execute(connection, _RECENT, schema, values))
+    return list(execute(connection, schema, _RECENT, values, rows=dict_row))
 
 
 def forget_schedule(connection: Connection[Any], schema: str, job: str) -> bool:
     """Stop expecting slots of a retired job. Its history stays. False if there is no such job."""
-    return bool(_execute(connection, _FORGET, schema, [job]).rowcount)
+    return bool(execute(connection, schema, _FORGET, [job]).rowcount)
 
 
 def count_prunable(connection: Connection[Any], schema: str, *, older_than: float) -> int:
     statement = f"SELECT count(*) FROM ({_PRUNABLE}) AS prunable"
     values = {"age": older_than, "limit": None}
-    return int(_execute(connection, statement, schema, values).fetchone()["count"])
+    [(count,)] = execute(connection, schema, statement, values)
+    return int(count)
 
 
 def prune_runs(
     connection: Connection[Any], schema: str, *, older_than: float, limit: int = 1_000
 ) -> int:
     """Delete up to `limit` old slots, having first committed that they can never start again."""
-    closed = _execute(connection, _CLOSE_SLOTS, schema, {"age": older_than, "limit": limit})
+    values = {"age": older_than, "limit": limit}
+    closed = execute(connection, schema, _CLOSE_SLOTS, values, rows=dict_row)
     ids = [row["id"] for row in closed]
-    return int(_execute(connection, _DELETE, schema, [ids]).rowcount) if ids else 0
+    return int(execute(connection, schema, _DELETE, [ids]).rowcount) if ids else 0

@@ -15,7 +15,7 @@ import orjson
 from sqlalchemy import Engine, Row, TextClause, text
 from sqlalchemy.exc import DBAPIError
 
-from outbox.database import quote_schema
+from outbox.database import quote_schema, sqlstate
 from outbox.errors import NotMigratedError
 from outbox.jobs import statements
 from outbox.jobs.engines import pause
@@ -56,10 +56,6 @@ class Completed:
     result: Any
 
 
-def _sqlstate(error: DBAPIError) -> str | None:
-    return getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)
-
-
 @dataclass(frozen=True)
 class Ledger:
     engine: Engine
@@ -77,10 +73,10 @@ class Ledger:
                     result = connection.execute(self.sql(statement), {"job": self.job} | values)
                     return result.all() if result.returns_rows else []
             except DBAPIError as error:
-                if _sqlstate(error) == _UNDEFINED_TABLE:
+                if sqlstate(error) == _UNDEFINED_TABLE:
                     raise NotMigratedError(self.schema) from None
                 # Met where the database's default isolation is above READ COMMITTED.
-                if _sqlstate(error) != _SERIALIZATION_FAILURE:
+                if sqlstate(error) != _SERIALIZATION_FAILURE:
                     raise
 
     def now(self) -> datetime:
@@ -157,7 +153,7 @@ class Ledger:
         try:
             self.execute(statements.EVICT, token=token)
         except DBAPIError as error:
-            if _sqlstate(error) != _NOT_PERMITTED:
+            if sqlstate(error) != _NOT_PERMITTED:
                 raise
             log.warning(
                 "A stale run of job %r keeps its locks: this role may not end its transaction. "
@@ -175,7 +171,7 @@ class Ledger:
         try:
             rows = self.execute(statements.CLAIM, **values, lease=lease, failures=failures)
         except DBAPIError as error:
-            if _sqlstate(error) != _UNIQUE_VIOLATION:
+            if sqlstate(error) != _UNIQUE_VIOLATION:
                 raise
             return None  # Another slot started first.
         if not rows:

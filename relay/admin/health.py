@@ -8,6 +8,7 @@ from typing import Literal
 
 from outbox.migrations.grants import RELAY_GRANTS
 from outbox.relay.admin.store import Store
+from outbox.relay.preflight import DRAWN_IN_ORDER
 
 __all__ = ["Check", "check_privileges", "check_sequence", "check_server", "check_writers"]
 
@@ -34,13 +35,13 @@ UNION ALL
 SELECT 'USAGE on the schema' FROM pg_namespace
 WHERE nspname = %(schema)s AND NOT has_schema_privilege(oid, 'USAGE')
 """
-_SEQUENCE = """
+_SEQUENCE = f"""
 SELECT seqrelid::regclass::text AS name,
-       seqcache = 1 AND seqincrement = 1 AND NOT seqcycle AS one_at_a_time,
+       {DRAWN_IN_ORDER} AS one_at_a_time,
        greatest(
-           (SELECT max(seq) FROM {schema}.event),
-           (SELECT max(upper(seqs)) - 1 FROM {schema}.receipt), 0) AS highest
-FROM pg_sequence WHERE seqrelid = pg_get_serial_sequence('{schema}.event', 'seq')::regclass
+           (SELECT max(seq) FROM {{schema}}.event),
+           (SELECT max(upper(seqs)) - 1 FROM {{schema}}.receipt), 0) AS highest
+FROM pg_sequence WHERE seqrelid = pg_get_serial_sequence('{{schema}}.event', 'seq')::regclass
 """
 _LAST_DRAWN = "SELECT coalesce(pg_sequence_last_value(%(name)s::regclass), 0)"
 _OPEN_WRITERS = """

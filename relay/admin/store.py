@@ -10,7 +10,7 @@ import psycopg
 from psycopg.pq import TransactionStatus
 from psycopg.rows import class_row, namedtuple_row
 
-from outbox.database import DEFAULT_SCHEMA, quote_schema
+from outbox.database import DEFAULT_SCHEMA, execute, quote_schema
 from outbox.errors import ConfigError, NotMigratedError
 from outbox.relay.config_file import suggest
 
@@ -43,9 +43,9 @@ class Store:
     """Runs statements written with `{schema}` on a connection from `outbox.database.connect`."""
 
     def __init__(self, connection: psycopg.Connection[Any], schema: str = DEFAULT_SCHEMA) -> None:
+        quote_schema(schema)
         self.connection = connection
         self.schema = schema
-        self._quoted_schema = quote_schema(schema)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -62,9 +62,8 @@ class Store:
 
     def execute(self, statement: str, parameters: Parameters = None) -> psycopg.Cursor[Any]:
         """Returns a cursor over named tuples."""
-        cursor = self.connection.cursor(row_factory=namedtuple_row)
         with self.transaction():
-            return cursor.execute(statement.format(schema=self._quoted_schema), parameters)
+            return execute(self.connection, self.schema, statement, parameters, rows=namedtuple_row)
 
     def fetch(self, row: type[T], statement: str, parameters: Parameters = None) -> list[T]:
         """Returns a `row` for each row, with the columns as keyword arguments."""
