@@ -101,7 +101,9 @@ class Outbox:
             lock_key=lock_key,
             content_type=content_type,
         )
-        return await run_async(tx, lambda transaction: self._write_one(transaction, event))
+        return await run_async(
+            tx, lambda transaction: self._write_one(transaction, event), reads=False
+        )
 
     def emit_many(self, tx: SyncTx, events: Iterable[Event]) -> int:
         """Writes the events in order and in flat memory, and returns how many were given.

@@ -7,7 +7,7 @@ sync ones, in a greenlet that awaits at each statement, as SQLAlchemy's own asyn
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast
 
 from outbox.drivers.base import Transaction
 from outbox.errors import TransactionError
@@ -53,7 +53,14 @@ def transaction_of(tx: SyncTx, *, writes: bool = True) -> Transaction:
     return _open(tx, False, writes)
 
 
-async def run_async(tx: AsyncTx, work: Callable[[Transaction], T], *, writes: bool = True) -> T:
+async def run_async(
+    tx: AsyncTx, work: Callable[[Transaction], T], *, writes: bool = True, reads: bool = True
+) -> T:
+    """Without `reads`, `work` only executes statements, and looks at none of their rows."""
+    tx_class: type = tx.__class__
+    if not reads and (run_unread := getattr(_opener(tx_class, True), "run_unread", None)):
+        return cast(T, await run_unread(tx, work))
+
     from sqlalchemy.util import greenlet_spawn
 
     return await greenlet_spawn(lambda: work(_open(tx, True, writes)))

@@ -12,7 +12,7 @@ from outbox.errors import NotMigratedError
 if TYPE_CHECKING:
     from outbox.rows import Row
 
-__all__ = ["Transaction", "render", "returns_rows"]
+__all__ = ["Transaction", "explain", "render", "returns_rows"]
 
 # The schema, a table or a column does not exist.
 _NOT_MIGRATED = {"3F000", "42P01", "42703"}
@@ -28,7 +28,7 @@ class Transaction(ABC):
         try:
             return self._execute(sql, schema, parameters)
         except Exception as error:
-            _explain(error, schema)
+            explain(error, schema)
             raise
 
     def copy(
@@ -38,7 +38,7 @@ class Transaction(ABC):
         try:
             self._copy(render(sql, schema, numbered=False), types, rows)
         except Exception as error:
-            _explain(error, schema)
+            explain(error, schema)
             raise
 
     @contextmanager
@@ -88,6 +88,7 @@ def returns_rows(sql: str) -> bool:
     return sql.lstrip().startswith("SELECT") or "RETURNING" in sql
 
 
-def _explain(error: Exception, schema: str) -> None:
+def explain(error: Exception, schema: str) -> None:
+    """Raises a clearer error in place of this one, if there is any."""
     if sqlstate(error) in _NOT_MIGRATED:
         raise NotMigratedError(schema) from error

@@ -84,7 +84,7 @@ def costs(ours, baseline):
 
 
 def added_time(bench, url, row, form, baseline_name, *writes):
-    times = bench.size(300, 5)
+    times = bench.size(1_000, 5)
 
     async def measure():
         async with form(url) as transact:
@@ -144,7 +144,7 @@ def concurrent(bench, url):
 
 
 def pgbench(bench, url, statement, table):
-    each, script = bench.size(200, 2), bench.folder / "writer.sql"
+    each, script = bench.size(500, 2), bench.folder / "writer.sql"
     script.write_text(
         "\\set key random(0, 999)\n\\set lane :key % 32\n"
         f"BEGIN;\n{forms.ORDER};\n{statement};\nCOMMIT;\n"
