@@ -20,7 +20,15 @@ def by_mask(receipts: str) -> str:
 def by_lane(receipts: str) -> str:
     """(destination, lane, seqs), for the lanes that have dealt with anything."""
     return f"""
-    SELECT destination, lane, range_agg(part) AS seqs
-    FROM ({by_mask(receipts)}) by_mask, generate_series(0, 31) lane, unnest(seqs) part
-    WHERE (lanes >> lane) & 1 = 1
-    GROUP BY destination, lane"""
+    WITH mask AS MATERIALIZED ({by_mask(receipts)}
+    ), member AS (
+        SELECT destination, lane, array_agg(lanes ORDER BY lanes) AS masks
+        FROM mask, generate_series(0, 31) lane WHERE (lanes >> lane) & 1 = 1
+        GROUP BY destination, lane
+    )
+    -- Lanes that have the same masks are summed up once.
+    SELECT destination, unnest(lanes) AS lane, united.seqs
+    FROM (SELECT destination, masks, array_agg(lane) AS lanes FROM member GROUP BY 1, 2) alike
+    CROSS JOIN LATERAL (
+        SELECT range_agg(part) AS seqs FROM mask, unnest(seqs) part
+        WHERE mask.destination = alike.destination AND mask.lanes = ANY (alike.masks)) united"""

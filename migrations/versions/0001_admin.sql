@@ -59,7 +59,8 @@ INSERT INTO {schema}.housekeeping DEFAULT VALUES;
 -- The part of the survey that still holds.
 CREATE VIEW {schema}.survey AS
 SELECT CASE WHEN surveyed_routes <@ ARRAY(SELECT id FROM {schema}.route WHERE ended_at IS NULL)
-            THEN surveyed ELSE int8multirange() END AS seqs,
+            -- The sum unpacks it once, or every use would.
+            THEN surveyed + int8multirange() ELSE int8multirange() END AS seqs,
        surveyed_at AS at
 FROM {schema}.housekeeping LIMIT 1;
 

@@ -17,10 +17,15 @@ _SURVEY = f"""
 WITH old AS MATERIALIZED (
     SELECT seqs, at, int8multirange(int8range(0, 9223372036854775807)) - seqs AS rest
     FROM {{schema}}.survey
+), touching AS (
+    -- An open writer amid rollbacks leaves `rest` in thousands of pieces. Comparing it with a range
+    -- is a binary search, but with a whole receipt it would be a walk through all of them.
+    SELECT destination, lanes, int8multirange(part) AS seqs
+    FROM {{schema}}.receipt, unnest(seqs) part
+    WHERE seqs && (SELECT range_merge(rest) FROM old) AND part && (SELECT rest FROM old)
 ), recent AS (
-    -- Cut down first: each range that is left gets repeated for every lane.
     SELECT destination, lanes, seqs * (SELECT rest FROM old) AS seqs
-    FROM {{schema}}.receipt WHERE seqs && (SELECT rest FROM old)
+    FROM ({coverage.by_mask("touching")}) by_mask
 ), closed AS MATERIALIZED (
     SELECT coalesce(range_agg(part), int8multirange()) AS seqs
     FROM (SELECT range_intersect_agg(seqs) AS seqs

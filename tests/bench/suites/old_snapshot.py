@@ -21,7 +21,7 @@ from tests.bench.usage import CpuMeter
 from tests.rig import wait_until
 from tests.rig.postgres import Postgres
 
-RATE = 300
+RATE = 150
 BASELINE, SNAPSHOT, WRITER = CONDITIONS = "Baseline", "Old snapshot", "Open writer"
 _HOLDS_BACK = """SELECT coalesce(backend_xid, backend_xmin) IS NOT NULL
                  FROM pg_stat_activity WHERE pid = %s"""
@@ -30,7 +30,7 @@ _HOLDS_BACK = """SELECT coalesce(backend_xid, backend_xmin) IS NOT NULL
 @benchmark("old-snapshot", by_default=False)
 @own_rounds
 def old_snapshot(bench):
-    """300 commits a second amid 10% rollbacks, on three clusters side by side, for ten minutes
+    """150 commits a second amid 10% rollbacks, on three clusters side by side, for ten minutes
     or BENCH_SECONDS"""
     seconds = float(os.environ.get("BENCH_SECONDS", bench.size(600, 1)))
     with ExitStack() as stack, ThreadPoolExecutor() as threads:
