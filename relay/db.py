@@ -155,7 +155,8 @@ class Database:
 
         task = asyncio.ensure_future(work())
         try:
-            result, direct = await asyncio.shield(task)
+            await asyncio.wait([task])  # Not `shield`, whose failures Python 3.14 logs.
+            result, direct = task.result()
         except BaseException:
             _cut(connection)
             await asyncio.gather(task, return_exceptions=True)
