@@ -34,7 +34,7 @@ def head_to_head(bench):
         bench,
         (Ours(), 1_000_000),
         (Textbook(1_000), 500_000),
-        (Textbook(5_000), 500_000),
+        (Textbook(20_000), 1_000_000),
         (Debezium(), 1_000_000),
         (Pgqueuer(), 50_000),
         (Txoutbox(), 50_000),
