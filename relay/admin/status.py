@@ -44,10 +44,20 @@ SELECT unread.pending + queued.pending AS pending, queued.retrying, queued.waiti
         WHERE destination = %(id)s) AS last_sent_at,
        leases.*
 FROM (
-    SELECT count(*) FILTER (WHERE NOT later) AS pending, count(*) FILTER (WHERE later) AS scheduled,
-           min(greatest(created_at, deliver_at)) FILTER (WHERE NOT later) AS oldest
-    FROM (SELECT *, coalesce(deliver_at > now(), false) AS later
-          FROM ({unread("%(id)s")}) e) e
+    SELECT round(pending * scale)::bigint AS pending, round(scheduled * scale)::bigint AS scheduled,
+           oldest
+    FROM (
+        SELECT count(*) FILTER (WHERE NOT later) AS pending,
+               count(*) FILTER (WHERE later) AS scheduled,
+               min(greatest(created_at, deliver_at)) FILTER (WHERE NOT later) AS oldest,
+               -- The rest of the log is taken to be like the part that was counted.
+               CASE WHEN count(*) = %(exact_up_to)s
+                    THEN ((SELECT max(seq) FROM {{schema}}.event) - min(seq) + 1)::float
+                         / (max(seq) - min(seq) + 1)
+                    ELSE 1 END AS scale
+        FROM (SELECT *, coalesce(deliver_at > now(), false) AS later
+              FROM ({unread("%(id)s")}) e LIMIT %(exact_up_to)s) e
+    ) counted
 ) unread, (
     SELECT count(*) FILTER (WHERE state IN ('pending', 'sending')) AS pending,
            count(*) FILTER (WHERE state = 'retrying') AS retrying,
@@ -101,22 +111,27 @@ class Status:
 
 
 class StatusReader(Store):
-    def status(self, *, rate_window: timedelta = timedelta(minutes=1)) -> Status:
-        """Counts what is unfinished. The cost follows the backlog, not the retained log."""
+    def status(
+        self, *, rate_window: timedelta = timedelta(minutes=1), exact_up_to: int | None = None
+    ) -> Status:
+        """Counts what is unfinished. The cost follows the backlog, not the retained log.
+
+        With `exact_up_to`, a destination's unread events beyond that many are estimated.
+        """
         with self.transaction():
             destinations = {
-                destination.name: self._destination_status(destination, rate_window)
+                destination.name: self._destination_status(destination, rate_window, exact_up_to)
                 for destination in self.destinations()
             }
             overview = self.execute(_OVERVIEW).fetchall()[0]
         return Status(**overview._asdict(), destinations=destinations)
 
     def _destination_status(
-        self, destination: RecordedDestination, rate_window: timedelta
+        self, destination: RecordedDestination, rate_window: timedelta, exact_up_to: int | None
     ) -> DestinationStatus:
-        parameters = {"id": destination.id, "window": rate_window, **ALL_SEQS}
+        parameters = {"id": destination.id, "window": rate_window, "exact_up_to": exact_up_to}
         return DestinationStatus(
-            **self.execute(_DESTINATION, parameters).fetchall()[0]._asdict(),
+            **self.execute(_DESTINATION, parameters | ALL_SEQS).fetchall()[0]._asdict(),
             type=destination.type,
             paused=destination.paused_at is not None,
             paused_at=destination.paused_at,

@@ -24,6 +24,8 @@ _LONGEST_REST = 300.0
 _WAIT_SECONDS = 2.0
 _GIVE_UP_SECONDS = 30
 _MOST_JOBS = 200
+# Counting further would take longest just when the database is needed to drain the backlog.
+_EXACT_BACKLOG = 50_000
 _WAITING_STATES = ("pending", "retrying", "waiting", "scheduled", "replaying")
 _RUN_STATES = ("running", "completed", "failed", "skipped")
 
@@ -79,7 +81,7 @@ class DatabaseGauges:
 
 
 def _backlog(admin: Admin) -> Iterator[Reading]:
-    status = admin.status()
+    status = admin.status(exact_up_to=_EXACT_BACKLOG)
     yield Reading(Metric.UNROUTED, {}, status.unrouted)
     for name, found in status.destinations.items():
         labels = {"destination": name}

@@ -1,11 +1,22 @@
 """`send` spans, tied to the `create` span whose context the writer stored with each event."""
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from urllib.parse import urlsplit
 
 from opentelemetry.context import Context
-from opentelemetry.trace import Link, SpanKind, StatusCode, Tracer, get_current_span
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from opentelemetry.trace import (
+    INVALID_SPAN_CONTEXT,
+    Link,
+    NonRecordingSpan,
+    SpanContext,
+    SpanKind,
+    StatusCode,
+    TraceFlags,
+    Tracer,
+    TraceState,
+    set_span_in_context,
+)
 from pydantic import SecretStr
 
 from outbox.adapters.outcomes import Failure, NotSent
@@ -19,7 +30,7 @@ __all__ = ["SendSpans"]
 _SAMPLED = frozenset("13579bdf")  # Last digits of a traceparent whose lowest flag is set.
 _SPAN_COST = 8  # A span takes about as long to make and export as this many links.
 _BACKLOG_BATCH = 1_000  # With this many events at once, the relay has no time to spare.
-_PROPAGATOR = TraceContextTextMapPropagator()
+_traceparent_of = attrgetter("traceparent")
 
 
 class _Allowance:
@@ -68,8 +79,8 @@ class SendSpans:
         times = started_ns, ended_ns
         sampled = [
             index
-            for index, message in enumerate(messages)
-            if (parent := message.traceparent) and parent[-1] in _SAMPLED
+            for index, parent in enumerate(map(_traceparent_of, messages))
+            if parent and parent[-1] in _SAMPLED
         ]
         if not sampled:
             # With no decision made upstream, the relay's own sampler decides.
@@ -114,12 +125,11 @@ class SendSpans:
                 attributes["outbox.replay"] = first.replay
             if first.payload is None and attributes["messaging.system"] == "kafka":
                 attributes["messaging.kafka.message.tombstone"] = True
-        contexts = [_creation_context(message) for message in messages] if linked else [Context()]
-        created = (get_current_span(context).get_span_context() for context in contexts)
+        created = list(map(_creation_context, messages)) if linked else [INVALID_SPAN_CONTEXT]
         # A shared span has a parent too: as a root it would be sampled again, and mostly lost.
         span = self._tracer.start_span(
             name,
-            context=contexts[0],
+            context=set_span_in_context(NonRecordingSpan(created[0]), Context()),
             kind=SpanKind.CLIENT,
             attributes=attributes,
             links=[Link(context) for context in created if context.is_valid],
@@ -136,8 +146,11 @@ class SendSpans:
         yield Reading(Metric.UNTRACED, {"destination": self._destination}, self._skipped)
 
 
-def _creation_context(message: Message) -> Context:
-    carrier = {"traceparent": message.traceparent or ""}
-    if message.tracestate:
-        carrier["tracestate"] = message.tracestate
-    return _PROPAGATOR.extract(carrier, Context())
+def _creation_context(message: Message) -> SpanContext:
+    """The propagator would cost more than the rest of a link."""
+    try:
+        _, trace, span, flags = (message.traceparent or "").split("-")
+        state = TraceState.from_header([message.tracestate]) if message.tracestate else None
+        return SpanContext(int(trace, 16), int(span, 16), True, TraceFlags(int(flags, 16)), state)
+    except ValueError:
+        return INVALID_SPAN_CONTEXT

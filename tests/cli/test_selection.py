@@ -182,3 +182,19 @@ def test_the_api_works_through_a_transaction_pooler(db, troubled, pgbouncer):
 def test_a_wrong_filter_is_refused(fields, message):
     with pytest.raises(ConfigError, match=message):
         Filter(**fields)
+
+
+def test_a_backlog_is_estimated_only_beyond_the_limit(admin, shop):
+    crm = shop.destination("crm", "orders")
+    shop.receipt(crm, [shop.event() for _ in range(30)])
+    shop.event(created_at=shop.now("-1h"))
+    for topic in ["orders", "other"] * 50 + ["other"] * 100:
+        shop.event(topic)
+
+    def backlog(limit):
+        found = admin.status(exact_up_to=limit).destinations["crm"]
+        assert found.oldest_pending_seconds >= 3_600
+        return found.pending
+
+    assert backlog(None) == backlog(52) == 51
+    assert backlog(21) == round(21 / 40 * 201)
