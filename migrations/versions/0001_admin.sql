@@ -65,14 +65,15 @@ SELECT CASE WHEN surveyed_routes <@ ARRAY(SELECT id FROM {schema}.route WHERE en
 FROM {schema}.housekeeping LIMIT 1;
 
 -- Exactly the events that `event_state` calls unrouted, without reading the surveyed log.
+-- Asking for those that are `noted` spares reading the rest of it too.
 CREATE VIEW {schema}.unrouted_event AS
 SELECT e.*
 FROM (
-    SELECT e.* FROM {schema}.unrouted u
+    SELECT e.*, true AS noted FROM {schema}.unrouted u
     CROSS JOIN LATERAL (SELECT * FROM {schema}.event WHERE seq = u.seq OFFSET 0) e
     WHERE u.dismissed_at IS NULL
     UNION ALL
-    SELECT e.* FROM (
+    SELECT e.*, false FROM (
         SELECT e.*
         FROM unnest((SELECT int8multirange(int8range(0, 9223372036854775807)) - seqs
                      FROM {schema}.survey)) gap

@@ -10,7 +10,8 @@ __all__ = ["LIVE_LEASE", "DestinationStatus", "Status", "StatusReader"]
 
 LIVE_LEASE = "expires_at > now() AND server_started_at = pg_postmaster_start_time()"
 _OVERVIEW = f"""
-SELECT now() AS at, (SELECT count(*) FROM {{schema}}.unrouted_event) AS unrouted,
+SELECT now() AS at,
+       (SELECT count(*) FROM {{schema}}.unrouted_event WHERE noted OR %(exact)s) AS unrouted,
        ARRAY(SELECT DISTINCT relay FROM {{schema}}.lease WHERE {LIVE_LEASE} ORDER BY 1) AS relays
 """
 
@@ -116,14 +117,17 @@ class StatusReader(Store):
     ) -> Status:
         """Counts what is unfinished. The cost follows the backlog, not the retained log.
 
-        With `exact_up_to`, a destination's unread events beyond that many are estimated.
+        With `exact_up_to`, a destination's unread events beyond that many are estimated. Behind
+        such a backlog, unrouted events count only once the survey has reached them.
         """
         with self.transaction():
             destinations = {
                 destination.name: self._destination_status(destination, rate_window, exact_up_to)
                 for destination in self.destinations()
             }
-            overview = self.execute(_OVERVIEW).fetchall()[0]
+            longest = max((d.pending + d.scheduled for d in destinations.values()), default=0)
+            exact = exact_up_to is None or longest < exact_up_to
+            overview = self.execute(_OVERVIEW, {"exact": exact}).fetchall()[0]
         return Status(**overview._asdict(), destinations=destinations)
 
     def _destination_status(

@@ -46,6 +46,7 @@ def run(chosen, bench, machine):
         "title": chosen.title,
         "broker": bench.broker,
         "quick": bench.quick,
+        "runs": bench.runs,
         "command": f"python -m tests.bench {shlex.join(sys.argv[1:])}".strip(),
         "machine": machine,
         "results": [],

@@ -47,7 +47,7 @@ def markdown(record):
         spread = f"{figure(min(runs))} to {figure(max(runs))}" if len(runs) > 1 else ""
         lines.append(_line(name, cells[0], spread, *cells[1:]))
     lines += ["", *(f"- {name}: {' / '.join(texts)}." for name, texts in notes.items())]
-    runs = max(len(each) for row in values.values() for each in row.values())
+    runs = record["runs"]
     lines += [
         *[""] * bool(notes),
         f"{f'Medians of {runs} runs' if runs > 1 else 'One run'} of `{record['command']}`"

@@ -198,3 +198,4 @@ def test_a_backlog_is_estimated_only_beyond_the_limit(admin, shop):
 
     assert backlog(None) == backlog(52) == 51
     assert backlog(21) == round(21 / 40 * 201)
+    assert [admin.status(exact_up_to=limit).unrouted for limit in (None, 52, 21)] == [150, 150, 0]
